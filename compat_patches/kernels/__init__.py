@@ -1,0 +1,1 @@
+"""Matrix products straight from packed weights. Nothing here knows an upstream library."""

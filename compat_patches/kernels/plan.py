@@ -1,0 +1,107 @@
+"""The compiled kernels for one kind of layer on one device, and how to launch them for each input."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .cards import Card
+from .launch import Program, load_all, scratch_for, stream_getter
+from .layouts import Layout, ceil_div
+from .tiles import DEQUANTIZE_TILE, choose_splits, choose_tile, column_tiles, fused_tiles, hqq_period
+from .triton.dequantize import dequantize_kernel
+from .triton.matmul import matmul_kernel
+from .variants import dequantize_variant, matmul_variant
+
+
+class _Launch(NamedTuple):
+    program: Program
+    grid: tuple[int, int, int]
+    numbers: tuple[int, ...]
+    out_shape: tuple[int, ...]
+    scratch: int
+
+
+class Plan:
+    """Holds no tensors. `weights` is (qweight, scales, zeros, g_idx, bias), with stand-ins for those absent.
+
+    Every variant that some row count could need is compiled here, so that a new prompt length never
+    stalls a running model and nothing is compiled during graph capture.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        act_order: bool,
+        has_bias: bool,
+        dtype: torch.dtype,
+        weight_types: tuple[torch.dtype, ...],
+        device: torch.device,
+        card: Card,
+    ) -> None:
+        self._layout, self._has_bias, self._dtype, self._card = layout, has_bias, dtype, card
+        self._sizes = (layout.out_features, layout.in_features, layout.groups, hqq_period(layout))
+        self._index = -1 if card.interpreted else device.index
+        self._may_need_switch = not card.interpreted and torch.cuda.device_count() > 1
+        self._stream_of = stream_getter(card)
+        self._launch_for = functools.lru_cache(maxsize=256)(self._choose_launch)
+
+        self._tiles = fused_tiles(layout, act_order, card) if dtype != torch.float32 else ()
+        pointer_types = (dtype, dtype, torch.float32, *weight_types)
+        self._fused = {
+            tile: Program(matmul_kernel, pointer_types, matmul_variant(layout, act_order, tile, card))
+            for tile in self._tiles
+        }
+        variant = dequantize_variant(layout, act_order, card)
+        self._dequantize = Program(dequantize_kernel, (dtype, *weight_types[:4]), variant)
+        with torch.cuda.device(self._index):
+            load_all([*self._fused.values(), self._dequantize], card)
+
+    def matmul(self, x: Tensor, weights: tuple[Tensor, ...], keep_scratch: bool) -> Tensor | None:
+        """x @ weight + bias by the fused kernel, or None if it does not suit this input."""
+        launch = self._launch_for(x.shape)
+        index = self._index
+        if launch is None or x.get_device() != index:
+            return None
+        if self._may_need_switch and torch.cuda.current_device() != index:
+            with torch.cuda.device(index):
+                return self.matmul(x, weights, keep_scratch)
+        if x.data_ptr() & 15 or not x.is_contiguous():
+            x = x.clone(memory_format=torch.contiguous_format)
+        program, grid, numbers, out_shape, floats = launch
+        out, stream = x.new_empty(*out_shape), self._stream_of(index)
+        program.launch(grid, stream, (x, out, scratch_for(x, index, stream, floats, keep_scratch), *weights), numbers)
+        return out
+
+    def dequantize(self, weights: tuple[Tensor, ...]) -> Tensor:
+        """The dense [K, N] weight."""
+        n, k = self._sizes[:2]
+        transposed = self._layout.format == "hqq"
+        dense = weights[0].new_empty((n, k) if transposed else (k, n), dtype=self._dtype)
+        grid = (column_tiles(self._layout, DEQUANTIZE_TILE), ceil_div(k, DEQUANTIZE_TILE.depth), 1)
+        with torch.cuda.device(self._index):
+            self._dequantize.launch(grid, self._stream_of(self._index), (dense, *weights[:4]), self._sizes)
+        return dense.T if transposed else dense
+
+    def _choose_launch(self, shape: torch.Size) -> _Launch | None:
+        layout, rows = self._layout, math.prod(shape[:-1])
+        if not self._tiles or not rows or shape[-1:] != (layout.in_features,):
+            return None
+        tile = choose_tile(self._tiles, rows, self._card)
+        if tile is None:
+            return None
+        blocks, columns = ceil_div(rows, tile.rows), column_tiles(layout, tile)
+        splits = choose_splits(layout, tile, blocks * columns, rows, self._card)
+        floats = ceil_div(blocks * columns, 16) * 32 + splits * rows * columns * tile.columns if splits > 1 else 0
+        numbers = (rows, splits, int(self._has_bias), *self._sizes)
+        return _Launch(self._fused[tile], (blocks, columns, splits), numbers, (*shape[:-1], layout.out_features), floats)
+
+
+@functools.cache
+def plan_for(*key: Any) -> Plan:
+    """The Plan with these constructor arguments."""
+    return Plan(*key)

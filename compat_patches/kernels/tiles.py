@@ -1,0 +1,102 @@
+"""Chooses tiles and splits by formula, from the layout, the row count and the card. Nothing is tuned at run time."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from .cards import Card
+from .layouts import Layout, ceil_div
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    adjacent: int = 1  # neighbouring columns that one thread holds
+    resident: int = 2  # programs that a multiprocessor needs to be busy
+
+
+DEQUANTIZE_TILE = Tile(rows=0, columns=128, depth=64, warps=4, stages=1)
+LARGEST_ALIGNMENT = 128
+
+
+def fused_tiles(layout: Layout, act_order: bool, card: Card) -> tuple[Tile, ...]:
+    """Every tile that a layer can need, narrowest first. They do not depend on its size."""
+    if not card.unpacks_in_registers:
+        return (Tile(16, 128, 64, warps=4, stages=2, resident=4),)
+    if layout.format == "hqq":
+        return _hqq_tiles(layout)
+    if act_order or span(layout, act_order, DEQUANTIZE_TILE) < 16:  # scales outweigh the codes, so a step is short
+        return tuple(Tile(rows, 64, 64, 2, 5 if act_order else 3, adjacent=4, resident=4) for rows in (8, 16, 32))
+    resident = 4 if layout.bits < 4 else 2  # narrow codes take more arithmetic per byte
+    return (
+        Tile(8, 128, 128, 2, 4, adjacent=8 if layout.format == "awq" else 4, resident=resident),
+        Tile(16, 128, 128, 4, 4, adjacent=4),
+        Tile(32, 128, 128, 4, 3, adjacent=4),
+        Tile(64, 128, 128, 4, 3, adjacent=4),
+        Tile(128, 128, 64, 4, 4, adjacent=4),
+    )
+
+
+def _hqq_tiles(layout: Layout) -> tuple[Tile, ...]:
+    slots = min(layout.codes_per_hqq_word, 4)
+    narrow = Tile(8, 128, 64, 2, 4, adjacent=slots, resident=4)
+    if layout.bits == 3:
+        return narrow, narrow._replace(rows=16), Tile(64, 128, 64, 4, 2, adjacent=slots)
+    return narrow, Tile(16, 128, 128, 4, 3, adjacent=slots), Tile(64, 128, 64, 4, 3, adjacent=slots)
+
+
+def choose_tile(tiles: tuple[Tile, ...], rows: int, card: Card) -> Tile | None:
+    """The cheapest tile, or None where expanding the weight once and calling cuBLAS is cheaper.
+
+    Each block of rows unpacks the weight again, at about the cost of 24 more rows.
+    """
+    widest = tiles[-1].rows
+    most_blocks = 6 if widest == 128 and card.capability[0] == 9 else 2 if widest >= 64 else 1
+    if rows > widest * most_blocks:
+        return None
+    return min(tiles, key=lambda tile: ceil_div(rows, tile.rows) * (tile.rows + 24))
+
+
+def choose_splits(layout: Layout, tile: Tile, programs: int, rows: int, card: Card) -> int:
+    """Splits K until the card is busy, but keeps each split long enough to repay adding up the partial sums."""
+    shortest = 512 if tile.rows <= 8 else 1024
+    slots = tile.resident * card.multiprocessors
+    # Narrow tiles wait for memory and gain from a few programs too many; wide ones would need a second wave.
+    to_fill = round(slots / programs) if tile.rows <= 32 else slots // programs
+    k = layout.in_features
+    one_each = min(card.multiprocessors // programs, k // shortest)
+    several_each = min(to_fill, k // max(shortest, 32 * tile.rows))
+    within_dense_size = k // (4 * rows)
+    return max(1, min(max(one_each, several_each), within_dense_size, 16))
+
+
+def span(layout: Layout, act_order: bool, tile: Tile) -> int:
+    """How many weights of a tile share a scale: along K, or for HQQ along N."""
+    if layout.format == "hqq":
+        sharing = ceil_div(_hqq_word_rows(layout), hqq_period(layout))
+        return min(16, 1 << (sharing - 1).bit_length())
+    if act_order:
+        return 1
+    return tile.depth if layout.groups == 1 else math.gcd(layout.group_size, tile.depth)
+
+
+def column_tiles(layout: Layout, tile: Tile) -> int:
+    if layout.format != "hqq":
+        return ceil_div(layout.out_features, tile.columns)
+    period, shared, slots = hqq_period(layout), span(layout, False, tile), min(layout.codes_per_hqq_word, 4)
+    passes = ceil_div(layout.codes_per_hqq_word, slots)
+    laps = ceil_div(ceil_div(_hqq_word_rows(layout), period), shared)
+    return passes * laps * ceil_div(period, tile.columns // slots // shared)
+
+
+def hqq_period(layout: Layout) -> int:
+    """Rows of an HQQ `qweight` that lie this far apart belong to the same groups."""
+    return layout.groups // math.gcd(layout.groups, layout.codes_per_hqq_word) if layout.format == "hqq" else 1
+
+
+def _hqq_word_rows(layout: Layout) -> int:
+    return ceil_div(layout.out_features, layout.codes_per_hqq_word)

@@ -1,0 +1,36 @@
+"""Scales of the formats whose groups run along K: AWQ and GPTQ."""
+
+import triton
+import triton.language as tl
+
+from .pairs import to_floats
+from .tensors import below, load_few, words_in
+
+
+@triton.jit
+def group_of(k: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
+    """GROUP is 0 where one group spans K, so that such layers share one compiled kernel."""
+    if GROUP == 0:
+        group = tl.zeros_like(k)
+    else:
+        group = k // GROUP
+    return group
+
+
+@triton.jit
+def load_scales(
+    scales: tl.tensor, group: tl.tensor, live: tl.tensor, tile: tl.tensor, N: tl.tensor,
+    N_ALIGN: tl.constexpr, COLUMNS: tl.constexpr, THREADS: tl.constexpr,
+) -> tl.tensor:
+    """[COLUMNS, groups] scales. Read as int32: Triton prefetches nothing narrower per thread."""
+    DTYPE: tl.constexpr = scales.dtype.element_ty
+    BITS: tl.constexpr = scales.dtype.element_ty.primitive_bitwidth
+    word = tile * (COLUMNS * BITS // 32) + tl.arange(0, COLUMNS * BITS // 32)
+    stride = words_in(N, N_ALIGN, BITS)
+    pointers = scales.to(tl.pointer_type(tl.int32)) + group[:, None] * stride + word[None, :]
+    words = load_few(pointers, live[:, None] & below(word, stride, N_ALIGN >= COLUMNS)[None, :], THREADS)
+    if BITS == 16:
+        values = to_floats(words, DTYPE)
+    else:
+        values = words.to(tl.float32, bitcast=True)
+    return tl.trans(values)

@@ -1,0 +1,1 @@
+"""Autograd, torch.compile and torch.fx over the kernels."""
