@@ -1,0 +1,36 @@
+"""Makes AWQ, GPTQ and HQQ models work, and work fast. Importing this package arms every patch."""
+
+from __future__ import annotations
+
+import os as _os
+
+__version__ = "0.1.0"
+__all__ = ["apply", "status", "undo"]
+
+# A wheel has `patches` and `version_matrix` inside this package. A checkout has them beside it.
+if not _os.path.isdir(_os.path.join(__path__[0], "patches")):
+    __path__.append(_os.path.dirname(__path__[0]))
+
+from .record import Status as _Status
+from .registry import registry as _registry
+
+
+def status() -> list[_Status]:
+    """Each patch's `id`, `state` and `reason` in this process."""
+    return _registry.status()
+
+
+def apply(model: object = None) -> None:
+    """Reads the environment again and patches whatever has been imported. It is safe to call at any time.
+
+    Pass a model whose modules `gc.freeze()` has hidden, and that accelerate hooked before the patches were on.
+    """
+    _registry.apply(model)
+
+
+def undo() -> None:
+    """Restores upstream's code, and patches nothing more until `apply()`."""
+    _registry.undo()
+
+
+apply()

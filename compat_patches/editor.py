@@ -1,0 +1,94 @@
+"""The only way in which a fix changes upstream, so that every change can be taken back."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import wrapt
+
+from .record import Unrecognised
+from .references import rebind_aliases
+
+Function = Callable[..., Any]
+
+# Our wrapper -> its patch's id and the function inside. An attribute would be copied by others' functools.wraps.
+_wrappers: weakref.WeakKeyDictionary[Function, tuple[str, Function]] = weakref.WeakKeyDictionary()
+
+
+class Edit(NamedTuple):
+    owner: Any
+    name: str
+    before: Any
+    after: Any
+    inherited: bool
+
+    def revert(self) -> None:
+        if vars(self.owner).get(self.name) is self.after:  # else it was reloaded, or is someone else's now
+            if self.inherited:
+                delattr(self.owner, self.name)
+            else:
+                wrapt.apply_patch(self.owner, self.name, self.before)
+        if isinstance(self.owner, ModuleType):
+            rebind_aliases(self.after, self.before)
+
+
+class Editor:
+    """Given to a fix for one module.
+
+    `kernels` is the value of COMPAT_PATCHES_KERNELS. `announce` takes a module that was loaded behind
+    the import system's back. `remark` may be set to a function that adds to the reported reason.
+    """
+
+    def __init__(self, patch_id: str, module: ModuleType, kernels: str, announce: Callable[[ModuleType], None]) -> None:
+        self._patch_id, self._module = patch_id, module
+        self.kernels, self.announce = kernels, announce
+        self.remark: Callable[[], str] | None = None
+        self.edits: list[Edit] = []
+
+    def wrap(self, path: str, factory: Callable[[Function], Function], parameters: tuple[str, ...] = ()) -> None:
+        """Replaces the module's function or method at `path` with `factory(original)`, unless this patch already has.
+
+        The original's signature must start with `parameters`. The factory must return a plain function,
+        because torch.compile silently skips a wrapt proxy.
+        """
+        try:
+            owner, name, before = wrapt.resolve_path(self._module, path)
+        except AttributeError:
+            raise Unrecognised(f"{self._module.__name__} has no {path}") from None
+        kind = type(before) if isinstance(before, (staticmethod, classmethod)) else None
+        original = before.__func__ if kind else before
+        if not inspect.isfunction(original) or not has_parameters(original, parameters):
+            raise Unrecognised(f"{self._module.__name__}.{path} is not a function of ({', '.join(parameters)}, ...)")
+        inherited = name not in vars(owner)
+        if any(patch_id == self._patch_id for patch_id, _ in _layers(original)):
+            return
+
+        wrapper = functools.update_wrapper(factory(original), original)
+        _wrappers[wrapper] = (self._patch_id, original)
+        after = kind(wrapper) if kind else wrapper
+        wrapt.apply_patch(owner, name, after)
+        self.edits.append(Edit(owner, name, before, after, inherited))
+        if owner is self._module:
+            rebind_aliases(before, after)
+
+
+def has_parameters(function: Function, parameters: tuple[str, ...]) -> bool:
+    return tuple(inspect.signature(function).parameters)[: len(parameters)] == parameters
+
+
+def unpatched(function: Function) -> Function:
+    for _, inner in _layers(function):
+        function = inner
+    return function
+
+
+def _layers(function: Function) -> Iterator[tuple[str, Function]]:
+    while inspect.isfunction(function) and function in _wrappers:
+        layer = _wrappers[function]
+        yield layer
+        function = layer[1]

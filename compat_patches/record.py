@@ -1,0 +1,56 @@
+"""What a patch is, and what can become of it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+APPLIED = "applied"
+WAITING = "waiting"
+NOT_INSTALLED = "not installed"
+NOT_NEEDED = "not needed"
+DISABLED = "disabled"
+UNRECOGNISED = "unrecognised"
+FAILED = "failed"
+
+
+class Patch(NamedTuple):
+    """`fixes` maps a module's name, which may hold `*`, to a function `file:name` beside the declaration.
+
+    Once such a module has been imported, the function is called with it and an `Editor`.
+    """
+
+    id: str
+    symptom: str
+    cause: str
+    upstream: str
+    fixes: dict[str, str]
+
+
+class Status(NamedTuple):
+    id: str
+    state: str
+    reason: str
+
+
+class Declined(Exception):
+    """A fix raises one of the subclasses, with the reason, to leave a module as it is."""
+
+    state: str
+
+
+class Unrecognised(Declined):
+    """The module should hold the target, but its structure is not the known one."""
+
+    state = UNRECOGNISED
+
+
+class NotNeeded(Declined):
+    """The module holds the target, and the fault is not there."""
+
+    state = NOT_NEEDED
+
+
+class Unrelated(Declined):
+    """Only the module's name matched."""
+
+    state = WAITING

@@ -1,0 +1,102 @@
+"""Every patch in this process, and the imports that set them off."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from types import ModuleType
+
+from .finder import Finder
+from .installation import Installation
+from .messages import set_log_level
+from .patterns import matches
+from .record import DISABLED, Patch, Status
+from .settings import Settings, read_settings
+
+
+def declared_patches() -> list[tuple[Patch, str]]:
+    """Each patch, with the package that declares it."""
+    root = f"{__package__}.patches"
+    packages = [f"{root}.{library}" for library in importlib.import_module(root).LIBRARIES]
+    return [(patch, package) for package in packages for patch in importlib.import_module(package).PATCHES]
+
+
+class Registry:
+    """Holds no lock: a lock around the imports that a fix needs can deadlock, and each module is imported once."""
+
+    def __init__(self, declared: list[tuple[Patch, str]]) -> None:
+        self._declared = declared
+        self._patterns = {pattern for patch, _ in declared for pattern in patch.fixes}
+        self._prefixes = tuple({pattern.partition("*")[0] for pattern in self._patterns} - {""})
+        self._suffixes = tuple({pattern.rpartition("*")[2] for pattern in self._patterns if pattern[0] == "*"})
+        self._finder = Finder(self._is_wanted, self._patch)
+        self._settings: Settings | None = None
+        self._installations: list[Installation] = []
+        self._half_imported: list[ModuleType] = []
+
+    def apply(self, model: object = None) -> None:
+        if model is not None and not hasattr(model, "modules"):
+            raise TypeError(f"apply() takes a torch.nn.Module, not a {type(model).__name__}")
+        settings = read_settings([patch.id for patch, _ in self._declared])
+        if settings != self._settings:
+            self.undo()
+            self._settings = settings
+            set_log_level(settings.log_level)
+            if settings.enabled:
+                self._installations = [Installation(*declaration, settings) for declaration in self._declared]
+        if settings.enabled:
+            self._finder.install()
+            self._half_imported = [m for name, m in list(sys.modules.items()) if m and self._is_wanted(name)]
+            self._patch_finished_imports()
+        if model is not None or self._has_edits():
+            self._rebind_saved_forwards(model)
+
+    def undo(self) -> None:
+        self._finder.remove()
+        had_edits = self._has_edits()
+        # Patches that share a function wrapped it in this order.
+        for installation in reversed(self._installations):
+            installation.revert()
+        self._settings, self._installations, self._half_imported = None, [], []
+        if had_edits:
+            self._rebind_saved_forwards(None)
+
+    def status(self) -> list[Status]:
+        if not self._installations:
+            reason = "undo() was called" if self._settings is None else "COMPAT_PATCHES turns everything off"
+            return [Status(patch.id, DISABLED, reason) for patch, _ in self._declared]
+        self._patch_finished_imports()
+        return [installation.status() for installation in self._installations]
+
+    def _is_wanted(self, name: str) -> bool:
+        plausible = name.startswith(self._prefixes) or name.endswith(self._suffixes)
+        return plausible and any(matches(name, pattern) for pattern in self._patterns)
+
+    def _patch(self, module: ModuleType) -> None:
+        for installation in self._installations:
+            for pattern, fix in installation.patch.fixes.items():
+                if matches(module.__name__, pattern):
+                    installation.install(module, fix, self._patch)
+        self._patch_finished_imports()
+
+    def _patch_finished_imports(self) -> None:
+        """A module that was still executing when we arrived waits for the next chance."""
+        pending, self._half_imported = self._half_imported, []
+        unfinished = [m for m in pending if getattr(getattr(m, "__spec__", None), "_initializing", False)]
+        for module in pending:
+            if module not in unfinished:
+                self._patch(module)
+        self._half_imported += unfinished
+
+    def _has_edits(self) -> bool:
+        return any(installation.edits for installation in self._installations)
+
+    @staticmethod
+    def _rebind_saved_forwards(model: object) -> None:
+        from .editor import unpatched
+        from .references import rebind_saved_forwards
+
+        rebind_saved_forwards(model, unpatched)
+
+
+registry = Registry(declared_patches())
