@@ -1,0 +1,76 @@
+"""Runs auto-gptq's layers on our kernels wherever a compiled extension would not serve the call."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import sys
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor
+
+from compat_patches.editor import Editor, Function
+from compat_patches.record import Unrecognised
+
+from ..kernel_choice import take_over
+from .serving import serve
+
+
+def replace_layer(module: ModuleType, editor: Editor) -> None:
+    layer_class = getattr(module, "QuantLinear", None)
+    if layer_class is None or not hasattr(layer_class, "QUANT_TYPE"):
+        raise Unrecognised(f"{module.__name__} has no QuantLinear with a QUANT_TYPE")
+    extension_serves = _has_extension(module) and editor.kernels == "auto"
+    take_over(editor, extension_serves)
+    if not extension_serves:
+        serve(editor, layer_class, lambda layer, x: True)
+    elif layer_class.QUANT_TYPE.startswith("cuda"):
+        serve(editor, layer_class, _would_fall_back)
+    if layer_class.QUANT_TYPE.startswith("triton") and hasattr(layer_class, "warmup"):
+        editor.wrap("QuantLinear.warmup", _nothing_to_tune)
+
+
+def set_up_without_extension(module: ModuleType, editor: Editor) -> None:
+    """`autogptq_post_init` imports the extension for any exllama layer that it finds, so it must find none."""
+    take_over(editor)
+
+    def model_post_init(original: Function) -> Function:
+        def post_init(model: Any, *args: Any, **kwargs: Any) -> Any:
+            hidden = [
+                layer
+                for layer in model.modules()
+                if type(layer).__module__.startswith("auto_gptq.nn_modules.qlinear.qlinear_exllama")
+                and not _has_extension(sys.modules[type(layer).__module__])
+            ]
+            for layer in hidden:
+                layer.QUANT_TYPE = None
+            try:
+                return original(model, *args, **kwargs)
+            finally:
+                for layer in hidden:
+                    del layer.QUANT_TYPE
+
+        return post_init
+
+    editor.wrap("autogptq_post_init", model_post_init, ("model",))
+
+
+def _has_extension(module: ModuleType) -> bool:
+    """Without its extension, an exllama module binds these names to a Python function that raises."""
+    entry = getattr(module, "q4_matmul", None) or getattr(module, "gemm_half_q_half", None)
+    if entry is not None:
+        return not (inspect.isfunction(entry) and entry.__module__ == module.__name__)
+    return getattr(module, "autogptq_cuda_256", None) is not None
+
+
+def _would_fall_back(layer: Any, x: Tensor | None) -> bool:
+    """Even with its extension, the CUDA back end uses plain torch on the CPU, for odd widths and for many rows."""
+    if not layer.autogptq_cuda_available or not layer.qweight.is_cuda:
+        return True
+    return isinstance(x, Tensor) and 0 < layer.kernel_switch_threshold <= math.prod(x.shape[:-1])
+
+
+def _nothing_to_tune(original: Function) -> Function:
+    """Upstream's warm-up spends minutes autotuning kernels that no longer run."""
+    return lambda *args, **kwargs: None

@@ -1,0 +1,43 @@
+from compat_patches.record import Patch
+
+_LINEARS = ("gemm", "gemv", "gemv_fast", "exllama", "exllamav2", "marlin", "gemm_ipex")
+
+PATCHES = (
+    Patch(
+        id="autoawq.device-guard",
+        symptom="ValueError: Pointer argument (at 0) cannot be accessed from Triton (cpu tensor?)",
+        cause="Triton launches on the current GPU, not on the one that holds the weights.",
+        upstream="https://github.com/casper-hansen/AutoAWQ/issues/662",
+        fixes={"awq.modules.triton.gemm": "device_guard:guard_launchers"},
+    ),
+    Patch(
+        id="autoawq.native-device-guard",
+        symptom="RuntimeError: CUDA error: an illegal memory access was encountered",
+        cause="The GEMV and Marlin extensions launch on the current GPU, not on the one that holds the weights.",
+        upstream="https://github.com/casper-hansen/AutoAWQ/issues/662",
+        fixes={
+            "awq.modules.linear.gemv": "device_guard:guard_linear",
+            "awq.modules.linear.gemv_fast": "device_guard:guard_linear",
+            "awq.modules.linear.marlin": "device_guard:guard_linear",
+            "awq.modules.fused.mlp": "device_guard:guard_fused_mlp",
+            "awq.modules.fused.moe": "device_guard:guard_fused_moe",
+        },
+    ),
+    Patch(
+        id="autoawq.empty-input",
+        symptom="AssertionError at `assert N > 0 and K > 0 and M > 0`",
+        cause="An expert that gets no tokens is called with zero rows, which the back ends cannot launch.",
+        upstream="https://github.com/casper-hansen/AutoAWQ/pull/751",
+        fixes={f"awq.modules.linear.{name}": "empty_input:install" for name in _LINEARS},
+    ),
+    Patch(
+        id="autoawq.fast-kernel",
+        symptom="A 4-bit model is slower than fp16, or silently wrong for an input that is not contiguous.",
+        cause="AutoAWQ's Triton kernel ignores strides, sums in fp16, and casts bf16 to fp16.",
+        upstream="https://github.com/casper-hansen/AutoAWQ/blob/v0.2.9/awq/modules/triton/gemm.py",
+        fixes={
+            "awq.modules.linear.gemm": "fast_kernel:replace_layer",
+            "awq.modules.triton.gemm": "fast_kernel:replace_launchers",
+        },
+    ),
+)

@@ -1,0 +1,69 @@
+"""Runs AutoAWQ's GEMM layout on our kernels.
+
+Swapping the two launchers is not enough: the cast to fp16 and the faults of 1-D input and of the
+backward pass are in the layer and in its autograd function.
+"""
+
+from __future__ import annotations
+
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor
+
+from compat_patches.editor import Editor, Function
+from compat_patches.kernels.layouts import Layout
+from compat_patches.layers.linear import dense_weight, quantized_linear
+
+from ..kernel_choice import stored, take_over
+
+
+def replace_layer(module: ModuleType, editor: Editor) -> None:
+    extension_serves = getattr(module, "awq_ext", None) is not None and editor.kernels == "auto"
+    take_over(editor, extension_serves)
+
+    def layer_forward(original: Function) -> Function:
+        def forward(self: Any, x: Tensor) -> Any:
+            qweight = stored(self, "qweight")
+            if extension_serves and qweight.is_cuda:
+                return original(self, x)
+            layout = Layout("awq", self.w_bit, self.in_features, self.out_features, self.group_size)
+            return quantized_linear(x, layout, qweight, stored(self, "scales"), stored(self, "qzeros"), None, self.bias)
+
+        return forward
+
+    def function_apply(original: Function) -> Function:
+        def apply(cls: Any, x: Tensor, qweight: Tensor, qzeros: Tensor, scales: Tensor, *rest: Any) -> Any:
+            if extension_serves and qweight.is_cuda:
+                return original(cls, x, qweight, qzeros, scales, *rest)
+            bias = rest[2] if len(rest) > 2 else None  # after w_bit and group_size
+            out = quantized_linear(x, _layout_of(qweight, scales), qweight, scales, qzeros, None, bias)
+            return out.unsqueeze(0) if out.dim() == 2 else out  # as upstream does
+
+        return apply
+
+    editor.wrap("WQLinear_GEMM.forward", layer_forward, ("self", "x"))
+    editor.wrap("WQLinearMMFunction.apply", function_apply)
+
+
+def replace_launchers(module: ModuleType, editor: Editor) -> None:
+    """Both accept and ignore upstream's tile and split arguments."""
+    take_over(editor)
+
+    def gemm(input: Tensor, qweight: Tensor, scales: Tensor, qzeros: Tensor, *_: int, **__: int) -> Tensor:
+        return quantized_linear(input, _layout_of(qweight, scales), qweight, scales, qzeros)
+
+    def dequantize(qweight: Tensor, scales: Tensor, zeros: Tensor, *_: int, **__: int) -> Tensor:
+        return dense_weight(_layout_of(qweight, scales), qweight, scales, zeros, None, scales.dtype)
+
+    editor.wrap("awq_gemm_triton", lambda _: gemm, ("input", "qweight", "scales", "qzeros"))
+    editor.wrap("awq_dequantize_triton", lambda _: dequantize, ("qweight", "scales", "zeros"))
+
+
+def _layout_of(qweight: Tensor, scales: Tensor) -> Layout:
+    if qweight.dim() != 2 or scales.dim() != 2 or not len(scales) or len(qweight) % len(scales):
+        raise ValueError(
+            f"qweight of shape {tuple(qweight.shape)} and scales of shape {tuple(scales.shape)} "
+            "are not [K, N/8] and [K/group_size, N]"
+        )
+    return Layout("awq", 4, qweight.shape[0], qweight.shape[1] * 8, qweight.shape[0] // scales.shape[0])

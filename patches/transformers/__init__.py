@@ -1,0 +1,37 @@
+from compat_patches.record import Patch
+
+
+def _families(fix: str, *names: str) -> dict[str, str]:
+    return {f"transformers.models.{name}.modeling_{name.rpartition('.')[2]}": fix for name in names}
+
+
+PATCHES = (
+    Patch(
+        id="transformers.rotary-device",
+        symptom="RuntimeError: Expected all tensors to be on the same device, but found at least two devices",
+        cause="Quantizers move the layers to a GPU one by one, and leave the rotary embedding or its output behind.",
+        upstream="https://github.com/huggingface/transformers/pull/33742",
+        fixes={
+            "transformers.dynamic_module_utils": "remote_code:announce_loads",
+            "transformers.models.*.modeling_*": "rotary_device:install",
+            "transformers_modules.*": "rotary_device:install",
+            "awq.quantize.quantizer": "rotary_device:follow_awq_layers",
+        },
+    ),
+    Patch(
+        id="transformers.skip-idle-experts",
+        symptom="RuntimeError: CUDA error: invalid configuration argument",
+        cause="MoE blocks call every expert, also those that got no tokens, which at one token is most of them.",
+        upstream="https://github.com/huggingface/transformers/issues/30515",
+        fixes={
+            **_families("idle_experts:skip_in_top_k_block", "mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "flex_olmo"),
+            **_families(
+                "idle_experts:skip_in_named_experts",
+                "nllb_moe",
+                "switch_transformers",
+                "gptsan_japanese",
+                "deprecated.gptsan_japanese",
+            ),
+        },
+    ),
+)

@@ -1,0 +1,103 @@
+"""MoE blocks call only the experts that got tokens, in eager inference.
+
+Upstream's loop runs while tracing, where a data-dependent skip would break torch.fx and torch.compile,
+and in training and distributed runs, where every rank must touch every expert's parameters.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compat_patches.editor import Editor, Function
+from compat_patches.layers.tracing import is_eager
+from compat_patches.record import NotNeeded, Unrecognised
+
+# Every name that a known top-k loop uses. Any other would be behaviour that `_top_k_block` lacks.
+_TOP_K_NAMES = frozenset(
+    "F dtype device empty_like experts float functional gate index_add_ jitter_noise nn norm_topk_prob num_experts "
+    "one_hot permute range reshape shape shared_expert shared_expert_gate sigmoid softmax sum to tolist top_k topk "
+    "torch training uniform_ view where zeros".split()
+)
+
+
+def skip_in_top_k_block(module: ModuleType, editor: Editor) -> None:
+    name, names = _find_block(module, "SparseMoeBlock")
+    if not {"topk", "index_add_"} <= names <= _TOP_K_NAMES:
+        raise Unrecognised(f"{name}.forward is not the known top-k loop")
+    editor.wrap(f"{name}.forward", _in_inference(lambda original, block, x: _top_k_block(block, x)))
+
+
+def skip_in_named_experts(module: ModuleType, editor: Editor) -> None:
+    """These blocks differ from each other, so upstream's code runs, and idle experts return before their call."""
+    name, names = _find_block(module, "SparseMLP")
+    if not {"experts", "values"} <= names:
+        raise Unrecognised(f"{name}.forward does not loop over its experts")
+    editor.wrap(f"{name}.forward", _in_inference(_with_lazy_experts))
+
+
+def _find_block(module: ModuleType, suffix: str) -> tuple[str, set[str]]:
+    name = next((name for name in vars(module) if name.endswith(suffix)), None)
+    if name is None:
+        raise Unrecognised(f"{module.__name__} has no {suffix}")
+    names = set(inspect.unwrap(getattr(module, name).forward).__code__.co_names)
+    if "nonzero" in names:
+        raise NotNeeded(f"{name} already skips them")
+    return name, names
+
+
+def _in_inference(skipping: Callable[..., Any]) -> Callable[[Function], Function]:
+    def wrap(original: Function) -> Function:
+        def forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+            if self.training or not is_eager(hidden_states) or _is_distributed():
+                return original(self, hidden_states, *args, **kwargs)
+            return skipping(original, self, hidden_states, *args, **kwargs)
+
+        return forward
+
+    return wrap
+
+
+def _is_distributed() -> bool:
+    distributed = torch.distributed
+    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
+
+
+def _top_k_block(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+    """Upstream's arithmetic in upstream's order, with one host synchronisation instead of one for each expert."""
+    tokens = hidden_states.view(-1, hidden_states.shape[-1])
+    logits = block.gate(tokens)
+    weights, chosen = logits.softmax(dim=1, dtype=torch.float).topk(block.top_k, dim=-1)
+    if getattr(block, "norm_topk_prob", True):
+        weights = weights / weights.sum(dim=-1, keepdim=True)
+
+    # Each expert must see its tokens by rank of choice and then by position, as upstream orders them.
+    experts, order = chosen.T.flatten().sort(stable=True)
+    counts = torch.zeros(len(block.experts), dtype=torch.long, device=experts.device)
+    sizes = counts.index_add_(0, experts, torch.ones_like(experts)).tolist()
+    positions = (order % len(tokens)).split(sizes)
+    shares = weights.to(tokens.dtype).T.flatten()[order, None].split(sizes)
+
+    total = torch.zeros_like(tokens)
+    for expert, size, position, share in zip(block.experts, sizes, positions, shares):
+        if size:
+            total.index_add_(0, position, (expert(tokens[position]) * share).to(tokens.dtype))
+    if hasattr(block, "shared_expert"):
+        shared = block.shared_expert(tokens)
+        total = total + torch.sigmoid(block.shared_expert_gate(tokens)) * shared
+    return total.reshape(hidden_states.shape), logits
+
+
+def _with_lazy_experts(original: Function, block: Any, *args: Any, **kwargs: Any) -> Any:
+    stand_in = object.__new__(type(block))
+    vars(stand_in).update(vars(block), experts={name: _lazy(expert) for name, expert in block.experts.items()})
+    return original(stand_in, *args, **kwargs)
+
+
+def _lazy(expert: Function) -> Function:
+    return lambda tokens: expert(tokens) if tokens.numel() else tokens

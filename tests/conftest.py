@@ -1,0 +1,43 @@
+import os
+
+import pytest
+import torch
+
+GPUS = torch.cuda.device_count()
+if not GPUS:
+    # Triton reads this as it defines a kernel. Tests that need the compiler use a fresh process.
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for marker, needed in (("gpu", 1), ("two_gpus", 2)):
+            if item.get_closest_marker(marker) and needed > GPUS:
+                item.add_marker(pytest.mark.skip(reason=f"needs {needed} NVIDIA GPU(s)"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def device():
+    """Where the Triton kernels run: on a GPU if there is one, else in the interpreter."""
+    return "cuda" if GPUS else "cpu"
+
+
+@pytest.fixture
+def patches(monkeypatch):
+    """Call it with COMPAT_PATCHES* variables to re-apply the patches under them, for this test only."""
+    import compat_patches
+
+    def apply(**variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        compat_patches.apply()
+
+    apply()
+    yield apply
+    monkeypatch.undo()
+    compat_patches.apply()
