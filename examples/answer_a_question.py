@@ -1,0 +1,85 @@
+"""Packs a small chat model into AutoAWQ's 4-bit layers, answers a question with it, and prints the report."""
+
+from __future__ import annotations
+
+import argparse
+
+import torch
+from awq.modules.linear.gemm import WQLinear_GEMM
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import compat_patches.cli  # a script needs only `import compat_patches`; the command line prints the report
+
+GROUP_SIZE = 32
+AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
+
+
+def pack(codes: torch.Tensor) -> torch.Tensor:
+    """Eight 4-bit columns to each int32, in AWQ's order."""
+    fields = codes.long().unflatten(1, (-1, 8))[..., AWQ_ORDER]
+    return (fields << torch.arange(0, 32, 4)).sum(-1).int()
+
+
+def quantize(linear: torch.nn.Linear) -> WQLinear_GEMM:
+    """Rounds to the nearest code. AWQ's calibration would be more accurate, but needs a data set and minutes."""
+    groups = linear.weight.T.float().reshape(-1, GROUP_SIZE, linear.out_features)
+    low, high = groups.amin(1, keepdim=True).clamp(max=0), groups.amax(1, keepdim=True).clamp(min=0)
+    scales = ((high - low) / 15).clamp(min=1e-5).half()
+    zeros = (-low / scales).round().clamp(0, 15)
+    codes = ((groups / scales).round() + zeros).clamp(0, 15)
+
+    layer = WQLinear_GEMM(4, GROUP_SIZE, linear.in_features, linear.out_features, linear.bias is not None, "cpu")
+    layer.qweight, layer.qzeros, layer.scales = pack(codes.flatten(0, 1)), pack(zeros[:, 0]), scales[:, 0]
+    if linear.bias is not None:
+        layer.bias = linear.bias.half()
+    return layer
+
+
+def quantize_model(model: torch.nn.Module) -> int:
+    """Replaces every linear layer that fits the layout, but for the output head. Returns how many."""
+    linears = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear)
+        and module is not model.get_output_embeddings()
+        and module.in_features % GROUP_SIZE == 0
+        and module.out_features % 8 == 0
+    }
+    for name, linear in linears.items():
+        parent, _, child = name.rpartition(".")
+        setattr(model.get_submodule(parent), child, quantize(linear))
+    return len(linears)
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
+    parser.add_argument("--question", default="What is the capital of France?")
+    options = parser.parse_args()
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(options.model)
+        model = AutoModelForCausalLM.from_pretrained(options.model)
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"Cannot load {options.model}: {error}") from None
+    count = quantize_model(model)
+    if not count:
+        raise SystemExit(f"{options.model} has no torch.nn.Linear layer that AWQ's layout can hold.")
+    device, dtype = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
+    model.to(device, dtype)
+    print(f"Packed {count} layers of {options.model} into WQLinear_GEMM, on {device}.\n")
+
+    prompt = options.question
+    if tokenizer.chat_template:
+        chat = [{"role": "user", "content": prompt}]
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    tokens = tokenizer(prompt, add_special_tokens=not tokenizer.chat_template, return_tensors="pt").input_ids.to(device)
+    output = model.generate(tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=32, do_sample=False)
+    print("Question:", options.question)
+    print("Answer:", tokenizer.decode(output[0, tokens.shape[1] :], skip_special_tokens=True), end="\n\n")
+    compat_patches.cli.main(["report"])
+
+
+if __name__ == "__main__":
+    main()
