@@ -6,6 +6,7 @@ and in training and distributed runs, where every rank must touch every expert's
 
 from __future__ import annotations
 
+import dis
 import inspect
 from collections.abc import Callable
 from types import ModuleType
@@ -20,9 +21,7 @@ from compat_patches.record import NotNeeded, Unrecognised
 
 # Every name that a known top-k loop uses. Any other would be behaviour that `_top_k_block` lacks.
 _TOP_K_NAMES = frozenset(
-    "F dtype device empty_like experts float functional gate index_add_ jitter_noise nn norm_topk_prob num_experts "
-    "one_hot permute range reshape shape shared_expert shared_expert_gate sigmoid softmax sum to tolist top_k topk "
-    "torch training uniform_ view where zeros".split()
+    ["F", "dtype", "device", "empty_like", "experts", "float", "functional", "gate", "index_add_", "jitter_noise", "nn", "norm_topk_prob", "num_experts", "one_hot", "permute", "range", "reshape", "shape", "shared_expert", "shared_expert_gate", "sigmoid", "softmax", "sum", "to", "tolist", "top_k", "topk", "torch", "training", "uniform_", "view", "where", "zeros"]
 )
 
 
@@ -45,8 +44,10 @@ def _find_block(module: ModuleType, suffix: str) -> tuple[str, set[str]]:
     name = next((name for name in vars(module) if name.endswith(suffix)), None)
     if name is None:
         raise Unrecognised(f"{module.__name__} has no {suffix}")
-    names = set(inspect.unwrap(getattr(module, name).forward).__code__.co_names)
-    if "nonzero" in names:
+    code = inspect.unwrap(getattr(module, name).forward).__code__
+    names = set(code.co_names)
+    # Later releases list the experts that were hit. Mixtral, before 4.40, compares each one's token count with 0.
+    if "nonzero" in names or ("topk" in names and any(op.argval == "==" for op in dis.get_instructions(code))):
         raise NotNeeded(f"{name} already skips them")
     return name, names
 
@@ -85,7 +86,7 @@ def _top_k_block(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
 
     total = torch.zeros_like(tokens)
     for expert, size, position, share in zip(block.experts, sizes, positions, shares):
-        if size:
+        if size or _is_being_calibrated(expert):
             total.index_add_(0, position, (expert(tokens[position]) * share).to(tokens.dtype))
     if hasattr(block, "shared_expert"):
         shared = block.shared_expert(tokens)
@@ -100,4 +101,9 @@ def _with_lazy_experts(original: Function, block: Any, *args: Any, **kwargs: Any
 
 
 def _lazy(expert: Function) -> Function:
-    return lambda tokens: expert(tokens) if tokens.numel() else tokens
+    return lambda tokens: expert(tokens) if tokens.numel() or _is_being_calibrated(expert) else tokens
+
+
+def _is_being_calibrated(expert: Any) -> bool:
+    """Quantizers hook the dense layers, and AutoGPTQ divides by the number of calls that its hook has seen."""
+    return any(type(layer) is torch.nn.Linear and layer._forward_hooks for layer in expert._modules.values())

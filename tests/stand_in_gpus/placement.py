@@ -1,0 +1,113 @@
+"""Keeps "cuda:N" tensors in host memory, labelled with their device, and refuses to mix devices as torch does."""
+
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+CPU = torch.device("cpu")
+
+current = SimpleNamespace(index=0)
+owners = {}  # an address that data_ptr() gave out -> its device
+
+_QUERIES = {
+    "device": lambda device: device,
+    "is_cuda": lambda device: device.type == "cuda",
+    "is_cpu": lambda device: device.type == "cpu",
+    "get_device": lambda device: device.index if device.type == "cuda" else -1,
+}
+_MAY_MIX = {"copy_", "__getitem__", "__setitem__", "_has_compatible_shallow_copy_type"}
+
+
+def two_devices(capability):
+    """Replaces the functions beneath `torch.cuda.device`, and those that describe a card."""
+    major, minor = capability
+    properties = SimpleNamespace(name="stand-in", major=major, minor=minor, multi_processor_count=16)
+    return mock.patch.multiple(
+        torch.cuda,
+        _exchange_device=_exchange,
+        _maybe_exchange_device=_exchange,
+        set_device=lambda device: _exchange(_resolve(device).index),
+        current_device=lambda: current.index,
+        device_count=lambda: 2,
+        get_device_capability=lambda device=None: capability,
+        get_device_properties=lambda device=None: properties,
+        is_current_stream_capturing=lambda: False,
+        synchronize=lambda device=None: None,
+    )
+
+
+class Placement(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        kwargs, name = dict(kwargs or {}), func.__name__
+        if name == "__get__":
+            name = getattr(func.__self__, "__name__", "")
+        if name in _QUERIES and args and torch.is_tensor(args[0]):
+            return _QUERIES[name](_where(args[0]))
+        if name == "data_ptr":
+            owners[func(*args)] = _where(args[0])
+            return func(*args)
+        if name in ("to", "cuda", "cpu"):
+            return _move(name, args[0], args[1:], kwargs)
+        if name == "__deepcopy__":
+            return _place(func(*args), _where(args[0]))
+        if name in ("__set__", "_parse_to", "device", "grad"):
+            return func(*args, **kwargs)
+
+        tensors = [t for t in tree_leaves((args, kwargs)) if torch.is_tensor(t)]
+        devices = list(dict.fromkeys(_where(t) for t in tensors if t.dim() or _where(t) != CPU))
+        if len(devices) > 1 and name not in _MAY_MIX:
+            raise RuntimeError(
+                "Expected all tensors to be on the same device, but found at least two devices, "
+                f"{devices[0]} and {devices[1]}! (in {name})"
+            )
+        target = devices[0] if devices else CPU
+        if kwargs.get("device") is not None:
+            target = _resolve(kwargs["device"])
+            kwargs["device"] = CPU if target.type == "cuda" else target
+        out = func(*args, **kwargs)
+        if target.type == "cuda":
+            for t in tree_leaves(tuple(out) if isinstance(out, tuple) else out):
+                if torch.is_tensor(t):
+                    _place(t, target)
+        return out
+
+
+def _exchange(index):
+    if index < 0:
+        return -1
+    previous, current.index = current.index, index
+    return previous
+
+
+def _resolve(device):
+    device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    return torch.device("cuda", current.index) if device == torch.device("cuda") else device
+
+
+def _where(tensor):
+    return getattr(tensor.untyped_storage(), "_placed_on", tensor.device)
+
+
+def _place(tensor, device):
+    tensor.untyped_storage()._placed_on = device  # on the storage, so that views follow
+    return tensor
+
+
+def _move(name, tensor, args, kwargs):
+    copy = kwargs.pop("copy", False)
+    if name == "cpu":
+        device, dtype = CPU, None
+    elif name == "cuda":
+        device, dtype = args[0] if args else kwargs.get("device", "cuda"), None
+    elif args and torch.is_tensor(args[0]):
+        device, dtype = _where(args[0]), args[0].dtype
+    elif args and isinstance(args[0], int):
+        device, dtype = args[0], kwargs.get("dtype")
+    else:
+        device, dtype = torch._C._nn._parse_to(*args, **kwargs)[:2]
+    device = _where(tensor) if device is None else _resolve(device)
+    real = CPU if device.type == "cuda" else device
+    return _place(tensor.to(real, dtype or tensor.dtype, copy=copy or device != _where(tensor)), device)
