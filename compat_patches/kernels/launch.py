@@ -43,7 +43,9 @@ class Program:
             constants = [self._variant[name] for name in self._kernel.arg_names if name in self._variant]
             self._constants = constants if _PRIVATE_LAUNCHERS[card.triton] else []
 
-    def launch(self, grid: tuple[int, int, int], stream: int, tensors: Sequence[Tensor], numbers: Sequence[int]) -> None:
+    def launch(
+        self, grid: tuple[int, int, int], stream: int, tensors: Sequence[Tensor], numbers: Sequence[int]
+    ) -> None:
         """The device of the tensors must be current, and each must be aligned to 16 bytes."""
         if self._run is None:
             self._kernel[grid](*tensors, *numbers, **self._variant)

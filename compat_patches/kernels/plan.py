@@ -45,7 +45,7 @@ class Plan:
     ) -> None:
         self._layout, self._has_bias, self._dtype, self._card = layout, has_bias, dtype, card
         self._sizes = (layout.out_features, layout.in_features, layout.groups, hqq_period(layout))
-        self._index = -1 if card.interpreted else device.index
+        self._device, self._index = device, -1 if card.interpreted else device.index
         self._may_need_switch = not card.interpreted and torch.cuda.device_count() > 1
         self._stream_of = stream_getter(card)
         self._launch_for = functools.lru_cache(maxsize=256)(self._choose_launch)
@@ -65,7 +65,7 @@ class Plan:
         """x @ weight + bias by the fused kernel, or None if it does not suit this input."""
         launch = self._launch_for(x.shape)
         index = self._index
-        if launch is None or x.get_device() != index:
+        if launch is None or x.device != self._device:
             return None
         if self._may_need_switch and torch.cuda.current_device() != index:
             with torch.cuda.device(index):
@@ -98,7 +98,9 @@ class Plan:
         splits = choose_splits(layout, tile, blocks * columns, rows, self._card)
         floats = ceil_div(blocks * columns, 16) * 32 + splits * rows * columns * tile.columns if splits > 1 else 0
         numbers = (rows, splits, int(self._has_bias), *self._sizes)
-        return _Launch(self._fused[tile], (blocks, columns, splits), numbers, (*shape[:-1], layout.out_features), floats)
+        return _Launch(
+            self._fused[tile], (blocks, columns, splits), numbers, (*shape[:-1], layout.out_features), floats
+        )
 
 
 @functools.cache

@@ -95,6 +95,8 @@ def multiply(a: tl.tensor, b: tl.tensor, after: tl.tensor, DTYPE: tl.constexpr) 
     """`after` is an operand only so that the compiler cannot place the product ahead of it."""
     if INTERPRETED:
         exact = to_floats(a, DTYPE).to(tl.float32) * to_floats(b, DTYPE).to(tl.float32)
+        if DTYPE == tl.bfloat16:  # the interpreter's cast truncates
+            exact = (exact.to(tl.int32, bitcast=True) + 0x8000).to(tl.float32, bitcast=True)
         result = from_floats(exact.to(DTYPE), a.shape[1])
     elif DTYPE == tl.float16:
         result = tl.inline_asm_elementwise("mul.f16x2 $0, $1, $2;", "=r,r,r,r", [a, b, after], tl.int32, True, 1)

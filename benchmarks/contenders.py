@@ -1,0 +1,144 @@
+"""The kernels that are compared. Each builds, from a shape, a layer and the exact weight that it holds."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from tests.oracle import load_into, random_weight
+
+Built = tuple[nn.Module, Tensor]
+
+
+class Contender(NamedTuple):
+    name: str
+    build: Callable[[int, int], Built]
+    patched: bool = False
+    dtype: torch.dtype = torch.float16
+
+
+class Functional(nn.Module):
+    """Holds a function's tensors as buffers, so that `deepcopy` makes copies of them."""
+
+    def __init__(self, function: Callable[..., Tensor], *tensors: Tensor) -> None:
+        super().__init__()
+        self.function = function
+        for index, tensor in enumerate(tensors):
+            self.register_buffer(f"tensor{index}", tensor)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.function(x, *self._buffers.values())
+
+
+def import_layers(name: str) -> ModuleType:
+    """Skips the library's own `__init__`: the two libraries' model code needs different releases of transformers."""
+    root = name.partition(".")[0]
+    if root not in sys.modules:
+        sys.modules[root] = importlib.util.module_from_spec(importlib.util.find_spec(root))
+    return importlib.import_module(name)
+
+
+def dense(k: int, n: int) -> Built:
+    layer = nn.Linear(k, n, bias=False, device="cuda", dtype=torch.float16)
+    return layer, layer.weight.T.double()
+
+
+def awq(k: int, n: int, group_size: int = 128, dtype: torch.dtype = torch.float16) -> Built:
+    weight = random_weight("awq", k, n, group_size, dtype=dtype, device="cuda")
+    layer = import_layers("awq.modules.linear.gemm").WQLinear_GEMM(4, group_size, k, n, False, "meta")
+    return load_into(layer, weight), weight.dense
+
+
+def gptq(k: int, n: int, bits: int = 4, act_order: bool = False, dtype: torch.dtype = torch.float16) -> Built:
+    weight = random_weight("gptq", k, n, 128, bits, dtype=dtype, device="cuda", act_order=act_order)
+    back_end = import_layers(f"auto_gptq.nn_modules.qlinear.qlinear_{'cuda' if act_order else 'cuda_old'}")
+    layer = back_end.QuantLinear(bits, 128, 128, 32, False)  # small, since it fills its buffers in Python
+    layer.infeatures, layer.outfeatures = k, n
+    return load_into(layer, weight), weight.dense
+
+
+def hqq(k: int, n: int, bits: int, group_size: int) -> Built:
+    weight = random_weight("hqq", k, n, group_size, bits, device="cuda")
+    kernels, width = importlib.import_module("src.triton_kernels"), (n,) if bits == 3 else ()
+
+    def launch(x: Tensor, *tensors: Tensor) -> Tensor:
+        return getattr(kernels, f"triton_matmul{bits}_transpose")(group_size, x, *tensors, *width)
+
+    return Functional(launch, weight.qweight, weight.scales, weight.zeros), weight.dense
+
+
+def symmetric_codes(k: int, n: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """Codes [N, K], scales [N, K/128] and the weight, for the peers that repack."""
+    codes = torch.randint(0, 16, (n, k), dtype=torch.uint8, device="cuda")
+    scales = (torch.rand(n, k // 128, device="cuda") * 0.005 + 0.002).to(dtype)
+    return codes, scales, ((codes.double() - 8) * scales.double().repeat_interleave(128, 1)).T
+
+
+def tinygemm(k: int, n: int) -> Built:
+    codes, scales, exact = symmetric_codes(k, n, torch.bfloat16)
+    packed = torch._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], 8)
+    groups = torch.stack([scales.T, torch.zeros_like(scales.T)], -1).contiguous()
+    return Functional(
+        lambda x, packed, groups: torch._weight_int4pack_mm(x, packed, 128, groups), packed, groups
+    ), exact
+
+
+def gemlite(k: int, n: int) -> Built:
+    from gemlite import DType, GemLiteLinear
+
+    codes, scales, exact = symmetric_codes(k, n, torch.float16)
+    layer = GemLiteLinear(4, 128, k, n, input_dtype=DType.FP16, output_dtype=DType.FP16)
+    layer.pack(codes, scales.reshape(-1, 1), torch.full_like(scales, 8).reshape(-1, 1), None)
+    return layer, exact
+
+
+def installed(name: str) -> bool:
+    return name in sys.modules or importlib.util.find_spec(name) is not None
+
+
+FP16 = Contender("fp16", dense)
+
+
+def ours() -> list[Contender]:
+    libraries = {"awq": Contender("AWQ, ours", awq, True), "auto_gptq": Contender("GPTQ, ours", gptq, True)}
+    return [contender for library, contender in libraries.items() if installed(library)]
+
+
+def peers() -> list[Contender]:
+    libraries = {
+        "awq": Contender("AutoAWQ", awq),
+        "auto_gptq": Contender("auto-gptq", gptq),
+        "torch": Contender("tinygemm (bf16)", tinygemm, dtype=torch.bfloat16),
+        "gemlite": Contender("GemLite", gemlite),
+    }
+    return [contender for library, contender in libraries.items() if installed(library)]
+
+
+def options() -> list[Contender]:
+    bf16, partial = torch.bfloat16, functools.partial
+    found = []
+    if installed("awq"):
+        found.append(Contender("AWQ, bf16", partial(awq, dtype=bf16), True, bf16))
+        found.append(Contender("AWQ, group 32", partial(awq, group_size=32), True))
+    if installed("auto_gptq"):
+        found.append(Contender("GPTQ, bf16", partial(gptq, dtype=bf16), True, bf16))
+        found.append(Contender("GPTQ, act-order", partial(gptq, act_order=True), True))
+        found += [Contender(f"GPTQ, {bits} bits", partial(gptq, bits=bits), True) for bits in (2, 3, 8)]
+    return found
+
+
+def mixtral_offloading() -> list[Contender]:
+    """The group sizes are those of that project's demo."""
+    return [
+        Contender(f"HQQ {bits} bits, {whose}", functools.partial(hqq, bits=bits, group_size=group_size), patched)
+        for bits, group_size in ((4, 64), (3, 64), (2, 16))
+        for whose, patched in (("ours", True), ("mixtral-offloading", False))
+    ]
