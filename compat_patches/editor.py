@@ -33,7 +33,7 @@ class Edit(NamedTuple):
                 delattr(self.owner, self.name)
             else:
                 wrapt.apply_patch(self.owner, self.name, self.before)
-        if isinstance(self.owner, ModuleType):
+        if isinstance(self.owner, ModuleType) and self.before is not None and inspect.isfunction(self.after):
             rebind_aliases(self.after, self.before)
 
 
@@ -75,6 +75,16 @@ class Editor:
         self.edits.append(Edit(owner, name, before, after, inherited))
         if owner is self._module:
             rebind_aliases(before, after)
+
+    def assign(self, path: str, value: object) -> None:
+        """Sets an attribute of the module or of one of its classes, whether or not it exists."""
+        *parents, name = path.split(".")
+        try:
+            owner = functools.reduce(getattr, parents, self._module)
+        except AttributeError:
+            raise Unrecognised(f"{self._module.__name__} has no {'.'.join(parents)}") from None
+        self.edits.append(Edit(owner, name, vars(owner).get(name), value, inherited=name not in vars(owner)))
+        setattr(owner, name, value)
 
 
 def has_parameters(function: Function, parameters: tuple[str, ...]) -> bool:

@@ -6,7 +6,10 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+
+TYPE_CHECKING = False  # `typing` is slow to import
+if TYPE_CHECKING:
+    from typing import Any
 
 
 class Finder:
@@ -23,7 +26,10 @@ class Finder:
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if not self._wanted(name):
             return None
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+        finders = list(sys.meta_path)
+        if self not in finders:  # another thread has just removed us
+            return None
+        for finder in finders[finders.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
             if spec is not None:
                 if hasattr(spec.loader, "exec_module"):
@@ -37,10 +43,15 @@ class _Loader:
         self._loader, self._imported = loader, imported
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
+        return getattr(object.__getattribute__(self, "_loader"), name)  # a copy has no `_loader` at first
 
     def exec_module(self, module: ModuleType) -> None:
         if module.__spec__ is not None and module.__spec__.loader is self:
             module.__loader__ = module.__spec__.loader = self._loader  # the module keeps no trace of us
+        name = module.__name__
+        registered = sys.modules.get(name) is module
         self._loader.exec_module(module)
-        self._imported(module)
+        # A lazy module puts another object in its place, and that is the one that the user gets.
+        successor = sys.modules.get(name) if registered else module
+        if isinstance(successor, ModuleType):
+            self._imported(successor)

@@ -5,12 +5,14 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable
 from types import ModuleType
-from typing import TYPE_CHECKING, NamedTuple
 
 from .messages import log, warn_once
+from .patterns import matches
 from .record import APPLIED, DISABLED, FAILED, NOT_NEEDED, UNRECOGNISED, WAITING, Declined, Patch, Status
 from .settings import Settings
+from .tuples import NamedTuple
 
+TYPE_CHECKING = False  # `typing` is slow to import
 if TYPE_CHECKING:
     from .editor import Edit
     from .versions import Verdict
@@ -18,8 +20,8 @@ if TYPE_CHECKING:
 
 class _Outcome(NamedTuple):
     state: str
-    reason: str = ""
-    remark: Callable[[], str] | None = None
+    reason: str
+    remark: Callable[[], str] | None
 
 
 class Installation:
@@ -28,21 +30,19 @@ class Installation:
         self.patch, self._package, self._settings = patch, package, settings
         self.edits: list[Edit] = []
         self._outcomes: dict[str, _Outcome] = {}
-        self._failure: str | None = None
+        self.error: Exception | None = None
+        self._failure = ""
         self._logged: str | None = None
 
     def install(self, module: ModuleType, fix: str, announce: Callable[[ModuleType], None]) -> None:
-        if self._failure:
-            return
+        """Sets `error` if the fix fails. The caller rolls back, because other patches may have wrapped our wrappers."""
         try:
             if self._verdict().state is None:
                 self._run(module, fix, announce)
         except Exception as error:
-            self.revert()
-            self._failure = f"{type(error).__name__} while patching {module.__name__}: {error}"
-            if self._settings.strict:
-                raise
-            warn_once(f"{self.patch.id} failed and was rolled back. {self._failure}")
+            self.error, self._failure = error, f"{type(error).__name__} while patching {module.__name__}: {error}"
+            if not self._settings.strict:
+                warn_once(f"{self.patch.id} failed and was rolled back. {self._failure}")
         status = self.status(remarks=False)
         if status.state not in (WAITING, self._logged):
             self._logged = status.state
@@ -58,14 +58,20 @@ class Installation:
         state, reason = self._verdict()
         if state is not None:
             return Status(self.patch.id, state, reason)
-        outcomes = list(self._outcomes.values())
+        # A change that prepares another library for the patch does not make it applied.
+        main_target = next(iter(self.patch.fixes))
+        outcomes = [
+            outcome
+            for name, outcome in list(self._outcomes.items())
+            if outcome.state == UNRECOGNISED or matches(name.partition(".")[0], main_target.partition(".")[0])
+        ]
         states = {outcome.state for outcome in outcomes}
         state = next((state for state in (APPLIED, UNRECOGNISED, NOT_NEEDED) if state in states), WAITING)
         details = [outcome.reason for outcome in outcomes if outcome.state in (state, UNRECOGNISED)]
         if state == WAITING:
-            details = [f"applies when {next(iter(self.patch.fixes))} is imported"]
+            details = [f"applies when {main_target} is imported"]
         elif remarks:
-            details += [outcome.remark() for outcome in outcomes if outcome.remark]
+            details += [_read(outcome.remark) for outcome in outcomes if outcome.remark]
         return Status(self.patch.id, state, "; ".join(dict.fromkeys(filter(None, [reason, *details]))))
 
     def _verdict(self) -> Verdict:
@@ -88,8 +94,16 @@ class Installation:
         except Declined as declined:
             while editor.edits:
                 editor.edits.pop().revert()
-            self._outcomes[module.__name__] = _Outcome(declined.state, str(declined))
+            self._outcomes[module.__name__] = _Outcome(declined.state, str(declined), None)
         else:
-            self._outcomes[module.__name__] = _Outcome(APPLIED, remark=editor.remark)
+            self._outcomes[module.__name__] = _Outcome(APPLIED, "", editor.remark)
         finally:
             self.edits += editor.edits
+
+
+def _read(remark: Callable[[], str]) -> str:
+    """A remark may ask the GPU driver, and a broken driver is just when the report is wanted."""
+    try:
+        return remark()
+    except Exception as error:
+        return f"no details, because of {type(error).__name__}: {error}"

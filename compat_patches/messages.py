@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 import warnings
 
+_HANDLER = "COMPAT_PATCHES_LOG"
 _warned: set[str] = set()
-_log_level: int | None = None
 
 
 def warn_once(text: str) -> None:
@@ -20,19 +20,26 @@ def warn_once(text: str) -> None:
 
 
 def set_log_level(level: int | None) -> None:
-    global _log_level
-    _log_level = level
+    """Without a level, the application's own logging configuration decides."""
+    if level is None and "logging" not in sys.modules:
+        return
+    import logging
+
+    logger = logging.getLogger("compat_patches")
+    for handler in [handler for handler in logger.handlers if handler.name == _HANDLER]:
+        logger.removeHandler(handler)
+        logger.setLevel(logging.NOTSET)
+        logger.propagate = True
+    if level is not None:
+        handler = logging.StreamHandler()
+        handler.name = _HANDLER
+        handler.setFormatter(logging.Formatter("compat_patches: %(message)s"))
+        logger.addHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = False
 
 
 def log(text: str) -> None:
     import logging
 
-    logger = logging.getLogger("compat_patches")
-    if _log_level is not None:
-        logger.setLevel(_log_level)
-        if not logger.handlers:
-            handler = logging.StreamHandler()
-            handler.setFormatter(logging.Formatter("compat_patches: %(message)s"))
-            logger.addHandler(handler)
-            logger.propagate = False
-    logger.info(text)
+    logging.getLogger("compat_patches").info(text)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from .tuples import NamedTuple
 
 APPLIED = "applied"
 WAITING = "waiting"
@@ -17,6 +17,9 @@ class Patch(NamedTuple):
     """`fixes` maps a module's name, which may hold `*`, to a function `file:name` beside the declaration.
 
     Once such a module has been imported, the function is called with it and an `Editor`.
+
+    `probe` names a function in the same way. It returns if upstream behaves, and raises if the fault shows.
+    `errors` are the messages that the patch cures, or telling parts of them, with `*` for what varies.
     """
 
     id: str
@@ -24,6 +27,8 @@ class Patch(NamedTuple):
     cause: str
     upstream: str
     fixes: dict[str, str]
+    probe: str = ""
+    errors: tuple[str, ...] = ()
 
 
 class Status(NamedTuple):
@@ -54,3 +59,7 @@ class Unrelated(Declined):
     """Only the module's name matched."""
 
     state = WAITING
+
+
+class CannotCheck(Exception):
+    """A probe raises this, with the reason, where the machine lacks what it needs."""

@@ -33,6 +33,7 @@ class Registry:
         self._settings: Settings | None = None
         self._installations: list[Installation] = []
         self._half_imported: list[ModuleType] = []
+        self._patched: dict[int, ModuleType] = {}
 
     def apply(self, model: object = None) -> None:
         if model is not None and not hasattr(model, "modules"):
@@ -46,7 +47,8 @@ class Registry:
                 self._installations = [Installation(*declaration, settings) for declaration in self._declared]
         if settings.enabled:
             self._finder.install()
-            self._half_imported = [m for name, m in list(sys.modules.items()) if m and self._is_wanted(name)]
+            wanted = [module for name, module in list(sys.modules.items()) if self._is_wanted(name)]
+            self._half_imported = [module for module in wanted if isinstance(module, ModuleType)]
             self._patch_finished_imports()
         if model is not None or self._has_edits():
             self._rebind_saved_forwards(model)
@@ -54,10 +56,8 @@ class Registry:
     def undo(self) -> None:
         self._finder.remove()
         had_edits = self._has_edits()
-        # Patches that share a function wrapped it in this order.
-        for installation in reversed(self._installations):
-            installation.revert()
-        self._settings, self._installations, self._half_imported = None, [], []
+        self._revert()
+        self._settings, self._installations, self._half_imported, self._patched = None, [], [], {}
         if had_edits:
             self._rebind_saved_forwards(None)
 
@@ -73,11 +73,39 @@ class Registry:
         return plausible and any(matches(name, pattern) for pattern in self._patterns)
 
     def _patch(self, module: ModuleType) -> None:
+        self._patched[id(module)] = module
+        concerned = self._install(module)
+        if any(installation.error and installation.edits for installation in concerned):
+            self._roll_back_failures()
+        self._patch_finished_imports()
+        if self._settings is not None and self._settings.strict:
+            for installation in concerned:
+                if installation.error:  # on a retry too, which would otherwise succeed unpatched
+                    raise installation.error
+
+    def _install(self, module: ModuleType) -> list[Installation]:
+        """Returns the patches that name the module."""
+        concerned = []
         for installation in self._installations:
             for pattern, fix in installation.patch.fixes.items():
                 if matches(module.__name__, pattern):
-                    installation.install(module, fix, self._patch)
-        self._patch_finished_imports()
+                    concerned.append(installation)
+                    if not installation.error:
+                        installation.install(module, fix, self._patch)
+        return concerned
+
+    def _roll_back_failures(self) -> None:
+        """A failed patch's wrapper may lie inside another patch's, so all come off and the sound ones go back on."""
+        while any(installation.error and installation.edits for installation in self._installations):
+            self._revert()
+            for module in list(self._patched.values()):
+                self._install(module)
+        self._rebind_saved_forwards(None)
+
+    def _revert(self) -> None:
+        # Patches that share a function wrapped it in this order.
+        for installation in reversed(self._installations):
+            installation.revert()
 
     def _patch_finished_imports(self) -> None:
         """A module that was still executing when we arrived waits for the next chance."""

@@ -42,8 +42,8 @@ class Verdict(NamedTuple):
 
 @functools.cache
 def ranges() -> dict[str, Range]:
-    data = resources.files(f"{__package__}.version_matrix").joinpath("ranges.json").read_bytes()
-    return {patch_id: Range(**fields) for patch_id, fields in json.loads(data).items()}
+    files = resources.files(f"{__package__}.version_matrix").joinpath("ranges").iterdir()
+    return {patch_id: Range(**fields) for file in files for patch_id, fields in json.loads(file.read_bytes()).items()}
 
 
 def installed_version(package: str) -> str | None:
@@ -81,7 +81,9 @@ def judge(affected: Range, version: str | None, forced: bool) -> Verdict:
     try:
         release = Version(version)
     except InvalidVersion:
-        return Verdict(UNRECOGNISED, f"cannot read {affected.package}'s version {version!r}; COMPAT_PATCHES_FORCE overrides")
+        return Verdict(
+            UNRECOGNISED, f"cannot read {affected.package}'s version {version!r}; COMPAT_PATCHES_FORCE overrides"
+        )
     if affected.since and release < Version(f"{affected.since}.dev0"):
         return Verdict(NOT_NEEDED, f"{found} predates {affected.since}, where this patch begins")
     if affected.fixed_in and release >= Version(affected.fixed_in):

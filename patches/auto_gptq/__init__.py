@@ -17,6 +17,7 @@ PATCHES = (
             **_back_ends("device_guard:guard_post_init", "exllama", "exllamav2"),
             **_back_ends("device_guard:guard_forward", "marlin", "tritonv2"),
         },
+        probe=".probes.auto_gptq:device_guard",
     ),
     Patch(
         id="auto-gptq.empty-input",
@@ -24,6 +25,8 @@ PATCHES = (
         cause="An expert that gets no tokens is called with zero rows, which the back ends cannot launch.",
         upstream="https://github.com/huggingface/transformers/issues/30515",
         fixes=_back_ends("empty_input:install", *_STANDARD_LAYOUT, "marlin", "qigen"),
+        probe=".probes.auto_gptq:empty_input",
+        errors=("CUDA error: invalid configuration argument",),
     ),
     Patch(
         id="auto-gptq.v2-checkpoints",
@@ -36,6 +39,7 @@ PATCHES = (
             "transformers.quantizers.quantizer_gptq": "v2_config:mark_in_from_pretrained",
             **_back_ends("v2_checkpoints:serve_marked_layers", *_STANDARD_LAYOUT),
         },
+        probe=".probes.auto_gptq:v2_checkpoints",
     ),
     Patch(
         id="auto-gptq.fast-kernel",
@@ -46,5 +50,7 @@ PATCHES = (
             **_back_ends("fast_kernel:replace_layer", *_STANDARD_LAYOUT),
             "auto_gptq.modeling._utils": "fast_kernel:set_up_without_extension",
         },
+        probe=".probes.auto_gptq:fast_kernel",
+        errors=("CUDA extension not installed",),
     ),
 )

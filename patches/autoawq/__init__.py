@@ -9,6 +9,8 @@ PATCHES = (
         cause="Triton launches on the current GPU, not on the one that holds the weights.",
         upstream="https://github.com/casper-hansen/AutoAWQ/issues/662",
         fixes={"awq.modules.triton.gemm": "device_guard:guard_launchers"},
+        probe=".probes.autoawq:device_guard",
+        errors=("Pointer argument (at *) cannot be accessed from Triton",),
     ),
     Patch(
         id="autoawq.native-device-guard",
@@ -22,6 +24,7 @@ PATCHES = (
             "awq.modules.fused.mlp": "device_guard:guard_fused_mlp",
             "awq.modules.fused.moe": "device_guard:guard_fused_moe",
         },
+        probe=".probes.autoawq:native_device_guard",
     ),
     Patch(
         id="autoawq.empty-input",
@@ -29,6 +32,8 @@ PATCHES = (
         cause="An expert that gets no tokens is called with zero rows, which the back ends cannot launch.",
         upstream="https://github.com/casper-hansen/AutoAWQ/pull/751",
         fixes={f"awq.modules.linear.{name}": "empty_input:install" for name in _LINEARS},
+        probe=".probes.autoawq:empty_input",
+        errors=("assert N > 0 and K > 0 and M > 0",),
     ),
     Patch(
         id="autoawq.fast-kernel",
@@ -39,5 +44,11 @@ PATCHES = (
             "awq.modules.linear.gemm": "fast_kernel:replace_layer",
             "awq.modules.triton.gemm": "fast_kernel:replace_launchers",
         },
+        probe=".probes.autoawq:fast_kernel",
+        errors=(
+            "name 'TRITON_AVAILABLE' is not defined",
+            "local variable 'user_has_been_warned'",
+            "either triton or autoawq-kernels is needed",
+        ),
     ),
 )

@@ -9,6 +9,8 @@ PATCHES = (
         cause="The launchers allocate their output and launch on the current GPU, not on the model's.",
         upstream="https://github.com/dvmazur/mixtral-offloading/issues/24",
         fixes=dict.fromkeys(_MODULES, "device_guard:install"),
+        probe=".probes.mixtral_offloading:device_guard",
+        errors=("Pointer argument (at *) cannot be accessed from Triton",),
     ),
     Patch(
         id="mixtral-offloading.fast-kernel",
@@ -16,5 +18,6 @@ PATCHES = (
         cause="The kernels load a scale and a zero for every weight, mask nothing, and misread a single group.",
         upstream="https://github.com/dvmazur/mixtral-offloading/blob/master/src/triton_kernels.py",
         fixes=dict.fromkeys(_MODULES, "fast_kernel:install"),
+        probe=".probes.mixtral_offloading:fast_kernel",
     ),
 )

@@ -17,6 +17,8 @@ PATCHES = (
             "transformers_modules.*": "rotary_device:install",
             "awq.quantize.quantizer": "rotary_device:follow_awq_layers",
         },
+        probe=".probes.transformers:rotary_device",
+        errors=("Expected all tensors to be on the same device",),
     ),
     Patch(
         id="transformers.skip-idle-experts",
@@ -33,5 +35,15 @@ PATCHES = (
                 "deprecated.gptsan_japanese",
             ),
         },
+        probe=".probes.transformers:skip_idle_experts",
+        errors=("CUDA error: invalid configuration argument",),
+    ),
+    Patch(
+        id="transformers.grouped-experts",
+        symptom="A quantized MoE model generates a few tokens a second.",
+        cause="A Python loop launches several kernels for each expert, and waits for the GPU to learn the routing.",
+        upstream="https://github.com/huggingface/transformers/blob/v4.46.3/src/transformers/models/mixtral/modeling_mixtral.py",
+        fixes={"transformers.models.*.modeling_*": "grouped_experts:install"},
+        probe=".probes.experts:grouped_experts",
     ),
 )

@@ -21,7 +21,41 @@ from compat_patches.record import NotNeeded, Unrecognised
 
 # Every name that a known top-k loop uses. Any other would be behaviour that `_top_k_block` lacks.
 _TOP_K_NAMES = frozenset(
-    ["F", "dtype", "device", "empty_like", "experts", "float", "functional", "gate", "index_add_", "jitter_noise", "nn", "norm_topk_prob", "num_experts", "one_hot", "permute", "range", "reshape", "shape", "shared_expert", "shared_expert_gate", "sigmoid", "softmax", "sum", "to", "tolist", "top_k", "topk", "torch", "training", "uniform_", "view", "where", "zeros"]
+    [
+        "F",
+        "dtype",
+        "device",
+        "empty_like",
+        "experts",
+        "float",
+        "functional",
+        "gate",
+        "index_add_",
+        "jitter_noise",
+        "nn",
+        "norm_topk_prob",
+        "num_experts",
+        "one_hot",
+        "permute",
+        "range",
+        "reshape",
+        "shape",
+        "shared_expert",
+        "shared_expert_gate",
+        "sigmoid",
+        "softmax",
+        "sum",
+        "to",
+        "tolist",
+        "top_k",
+        "topk",
+        "torch",
+        "training",
+        "uniform_",
+        "view",
+        "where",
+        "zeros",
+    ]
 )
 
 

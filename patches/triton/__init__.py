@@ -7,5 +7,7 @@ PATCHES = (
         cause="Triton launches every kernel on the current GPU, whichever GPU holds its tensors.",
         upstream="https://github.com/casper-hansen/AutoAWQ/issues/662",
         fixes={"triton.runtime.jit": "device_guard:install"},
+        probe=".probes.triton:device_guard",
+        errors=("Pointer argument (at *) cannot be accessed from Triton",),
     ),
 )

@@ -50,9 +50,7 @@ def test_upstream_misreads_one_group(patches):
     assert relative_error(kernels.triton_matmul4_transpose(64, x, *weight[1:4]), x.double() @ weight.dense) > 0.1
 
 
-@pytest.mark.parametrize(
-    "index", [pytest.param(0, marks=pytest.mark.gpu), pytest.param(1, marks=pytest.mark.two_gpus)]
-)
+@pytest.mark.parametrize("index", [pytest.param(0, marks=pytest.mark.gpu), pytest.param(1, marks=pytest.mark.two_gpus)])
 @pytest.mark.parametrize(("bits", "group_size"), [(2, 16), (3, 64), (4, 64)])
 def test_a_tiny_model_of_its_own_layers(bits, group_size, index):
     layers, quantize = mixtral_offloading("custom_layers"), upstream("hqq.core.quantize")

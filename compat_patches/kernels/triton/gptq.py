@@ -5,12 +5,13 @@ import triton.language as tl
 
 from .groups import group_of, load_scales
 from .pairs import centre, pair_up, pick_bytes
-from .tensors import load_few, below, repeat_columns, words_in
+from .tensors import below, load_few, repeat_columns, words_in
 
 
 @triton.jit
 def load_words(
-    streams: tl.tensor, live: tl.tensor, word: tl.tensor, step: tl.tensor, length: tl.tensor, WHOLE: tl.constexpr, THREADS: tl.constexpr
+    streams: tl.tensor, live: tl.tensor, word: tl.tensor, step: tl.tensor, length: tl.tensor, WHOLE: tl.constexpr,
+    THREADS: tl.constexpr,
 ) -> tl.tensor:
     mask = live[:, None] & below(word, length, WHOLE)[None, :]
     return load_few(streams[:, None] + word[None, :] * step, mask, THREADS)
