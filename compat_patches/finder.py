@@ -1,4 +1,4 @@
-"""Calls back after chosen modules have been imported or reloaded."""
+"""Calls back while chosen modules are imported or reloaded, and afterwards."""
 
 from __future__ import annotations
 
@@ -9,12 +9,17 @@ from types import ModuleType
 
 TYPE_CHECKING = False  # `typing` is slow to import
 if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
     from typing import Any
+
+    Importing = Callable[[ModuleType], AbstractContextManager[object]]
 
 
 class Finder:
-    def __init__(self, wanted: Callable[[str], bool], imported: Callable[[ModuleType], None]) -> None:
-        self._wanted, self._imported = wanted, imported
+    def __init__(
+        self, wanted: Callable[[str], bool], importing: Importing, imported: Callable[[ModuleType], None]
+    ) -> None:
+        self._wanted, self._importing, self._imported = wanted, importing, imported
 
     def install(self) -> None:
         """Goes to the front, also when another finder has taken that place since."""
@@ -33,14 +38,14 @@ class Finder:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
             if spec is not None:
                 if hasattr(spec.loader, "exec_module"):
-                    spec.loader = _Loader(spec.loader, self._imported)  # type: ignore[assignment]
+                    spec.loader = _Loader(spec.loader, self._importing, self._imported)  # type: ignore[assignment]
                 return spec
         return None
 
 
 class _Loader:
-    def __init__(self, loader: Any, imported: Callable[[ModuleType], None]) -> None:
-        self._loader, self._imported = loader, imported
+    def __init__(self, loader: Any, importing: Importing, imported: Callable[[ModuleType], None]) -> None:
+        self._loader, self._importing, self._imported = loader, importing, imported
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_loader"), name)  # a copy has no `_loader` at first
@@ -50,7 +55,8 @@ class _Loader:
             module.__loader__ = module.__spec__.loader = self._loader  # the module keeps no trace of us
         name = module.__name__
         registered = sys.modules.get(name) is module
-        self._loader.exec_module(module)
+        with self._importing(module):
+            self._loader.exec_module(module)
         # A lazy module puts another object in its place, and that is the one that the user gets.
         successor = sys.modules.get(name) if registered else module
         if isinstance(successor, ModuleType):

@@ -14,7 +14,9 @@ from .tuples import NamedTuple
 
 TYPE_CHECKING = False  # `typing` is slow to import
 if TYPE_CHECKING:
-    from .editor import Edit
+    from contextlib import ExitStack
+
+    from .editor import Edit, Function
     from .versions import Verdict
 
 
@@ -40,13 +42,19 @@ class Installation:
             if self._verdict().state is None:
                 self._run(module, fix, announce)
         except Exception as error:
-            self.error, self._failure = error, f"{type(error).__name__} while patching {module.__name__}: {error}"
-            if not self._settings.strict:
-                warn_once(f"{self.patch.id} failed and was rolled back. {self._failure}")
+            self._fail(module, error)
         status = self.status(remarks=False)
         if status.state not in (WAITING, self._logged):
             self._logged = status.state
             log(f"{status.id}: {status.state} ({status.reason})")
+
+    def surround(self, module: ModuleType, contexts: ExitStack) -> None:
+        """Enters the patch's `during_import`, for a module that is about to execute."""
+        try:
+            if self._verdict().state is None:
+                contexts.enter_context(self._resolve(self.patch.during_import)(module))
+        except Exception as error:
+            self._fail(module, error)
 
     def revert(self) -> None:
         while self.edits:
@@ -87,10 +95,9 @@ class Installation:
     def _run(self, module: ModuleType, fix: str, announce: Callable[[ModuleType], None]) -> None:
         from .editor import Editor
 
-        file, function = fix.split(":")
         editor = Editor(self.patch.id, module, self._settings.kernels, announce)
         try:
-            getattr(importlib.import_module(f".{file}", self._package), function)(module, editor)
+            self._resolve(fix)(module, editor)
         except Declined as declined:
             while editor.edits:
                 editor.edits.pop().revert()
@@ -99,6 +106,16 @@ class Installation:
             self._outcomes[module.__name__] = _Outcome(APPLIED, "", editor.remark)
         finally:
             self.edits += editor.edits
+
+    def _resolve(self, reference: str) -> Function:
+        file, name = reference.split(":")
+        function: Function = getattr(importlib.import_module(f".{file}", self._package), name)
+        return function
+
+    def _fail(self, module: ModuleType, error: Exception) -> None:
+        self.error, self._failure = error, f"{type(error).__name__} while patching {module.__name__}: {error}"
+        if not self._settings.strict:
+            warn_once(f"{self.patch.id} failed and was rolled back. {self._failure}")
 
 
 def _read(remark: Callable[[], str]) -> str:

@@ -20,6 +20,7 @@ class Patch(NamedTuple):
 
     `probe` names a function in the same way. It returns if upstream behaves, and raises if the fault shows.
     `errors` are the messages that the patch cures, or telling parts of them, with `*` for what varies.
+    `during_import` names a context manager, which is given each of those modules and surrounds its execution.
     """
 
     id: str
@@ -29,6 +30,7 @@ class Patch(NamedTuple):
     fixes: dict[str, str]
     probe: str = ""
     errors: tuple[str, ...] = ()
+    during_import: str = ""
 
 
 class Status(NamedTuple):

@@ -13,6 +13,10 @@ from .patterns import matches
 from .record import DISABLED, Patch, Status
 from .settings import Settings, read_settings
 
+TYPE_CHECKING = False  # `typing` is slow to import
+if TYPE_CHECKING:
+    from contextlib import ExitStack
+
 
 def declared_patches() -> list[tuple[Patch, str]]:
     """Each patch, with the package that declares it."""
@@ -29,7 +33,7 @@ class Registry:
         self._patterns = {pattern for patch, _ in declared for pattern in patch.fixes}
         self._prefixes = tuple({pattern.partition("*")[0] for pattern in self._patterns} - {""})
         self._suffixes = tuple({pattern.rpartition("*")[2] for pattern in self._patterns if pattern[0] == "*"})
-        self._finder = Finder(self._is_wanted, self._patch)
+        self._finder = Finder(self._is_wanted, self._surround, self._patch)
         self._settings: Settings | None = None
         self._installations: list[Installation] = []
         self._half_imported: list[ModuleType] = []
@@ -71,6 +75,16 @@ class Registry:
     def _is_wanted(self, name: str) -> bool:
         plausible = name.startswith(self._prefixes) or name.endswith(self._suffixes)
         return plausible and any(matches(name, pattern) for pattern in self._patterns)
+
+    def _surround(self, module: ModuleType) -> ExitStack:
+        from contextlib import ExitStack
+
+        contexts = ExitStack()
+        for installation in self._installations:
+            patch = installation.patch
+            if patch.during_import and any(matches(module.__name__, pattern) for pattern in patch.fixes):
+                installation.surround(module, contexts)
+        return contexts
 
     def _patch(self, module: ModuleType) -> None:
         self._patched[id(module)] = module

@@ -9,6 +9,21 @@ _STANDARD_LAYOUT = ("cuda_old", "cuda", "triton", "tritonv2", "exllama", "exllam
 
 PATCHES = (
     Patch(
+        id="auto-gptq.moved-names",
+        symptom="ImportError: cannot import name 'no_init_weights' from 'transformers.modeling_utils'",
+        cause="transformers 5 and PEFT have moved or removed four names that auto-gptq imports.",
+        upstream="https://github.com/AutoGPTQ/AutoGPTQ/blob/v0.7.1/auto_gptq/modeling/_base.py",
+        fixes=dict.fromkeys(("auto_gptq.modeling._base", "auto_gptq.utils.peft_utils"), ".moved_names:report"),
+        during_import=".moved_names:lend",
+        probe=".probes.gptq_scripts:moved_names",
+        errors=(
+            "cannot import name 'no_init_weights'",
+            "cannot import name 'create_commit'",
+            "cannot import name 'create_repo' from 'transformers",
+            "cannot import name 'PEFT_TYPE_TO_MODEL_MAPPING'",
+        ),
+    ),
+    Patch(
         id="auto-gptq.device-guard",
         symptom="RuntimeError: CUDA error: an illegal memory access was encountered",
         cause="Marlin and tritonv2 launch on the current GPU, and exllama's set-up changes the current GPU for good.",

@@ -4,6 +4,16 @@ _LINEARS = ("gemm", "gemv", "gemv_fast", "exllama", "exllamav2", "marlin", "gemm
 
 PATCHES = (
     Patch(
+        id="autoawq.moved-names",
+        symptom="ImportError: cannot import name 'PytorchGELUTanh' from 'transformers.activations'",
+        cause="transformers 4.57 renamed a class that AutoAWQ imports.",
+        upstream="https://github.com/casper-hansen/AutoAWQ/blob/v0.2.9/awq/quantize/scale.py",
+        fixes={"awq.quantize.scale": ".moved_names:report"},
+        during_import=".moved_names:lend",
+        probe=".probes.awq_scripts:moved_names",
+        errors=("cannot import name 'PytorchGELUTanh'",),
+    ),
+    Patch(
         id="autoawq.device-guard",
         symptom="ValueError: Pointer argument (at 0) cannot be accessed from Triton (cpu tensor?)",
         cause="Triton launches on the current GPU, not on the one that holds the weights.",

@@ -1,0 +1,7 @@
+from __future__ import annotations
+
+import importlib
+
+
+def moved_names() -> None:
+    importlib.import_module("auto_gptq")
