@@ -19,10 +19,8 @@ def take_over(editor: Editor, extension_loaded: bool = False) -> None:
     dispatch.allow_triton(editor.kernels != "torch")
     if extension_loaded and editor.kernels == "auto":
         editor.remark = lambda: "a compiled extension loaded, and keeps the calls that it serves"
-    elif editor.kernels == "torch":
-        editor.remark = lambda: "plain torch runs, because COMPAT_PATCHES_KERNELS asks for it"
     else:
-        editor.remark = _which_kernel
+        editor.remark = lambda: which_kernel(editor.kernels)
 
 
 def stored(layer: torch.nn.Module, name: str) -> Any:
@@ -31,7 +29,10 @@ def stored(layer: torch.nn.Module, name: str) -> Any:
     return getattr(layer, name) if tensor is None else tensor
 
 
-def _which_kernel() -> str:
+def which_kernel(kernels: str) -> str:
+    """What runs here, and why, given the value of COMPAT_PATCHES_KERNELS."""
+    if kernels == "torch":
+        return "plain torch runs, because COMPAT_PATCHES_KERNELS asks for it"
     card = card_of(torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu"))
     if not isinstance(card, Card):
         return f"plain torch runs, because {card}"
