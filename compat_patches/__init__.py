@@ -5,12 +5,13 @@ from __future__ import annotations
 import os as _os
 
 __version__ = "0.1.0"
-__all__ = ["apply", "status", "undo"]
+__all__ = ["Patch", "Range", "apply", "status", "undo"]
 
 # A wheel has `patches` and `version_matrix` inside this package. A checkout has them beside it.
 if not _os.path.isdir(_os.path.join(__path__[0], "patches")):
     __path__.append(_os.path.dirname(__path__[0]))
 
+from .record import Patch, Range
 from .record import Status as _Status
 from .registry import registry as _registry
 

@@ -3,21 +3,91 @@
 from __future__ import annotations
 
 import argparse
+import fnmatch
 import json
+import re
+import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
-from . import __version__, report
+from . import __version__, activation, explain, report
+from .registry import declared_patches
+from .settings import nearest
+from .terminal import CommandError
+
+_COMMANDS = {
+    "report": "show the versions, GPUs, kernels and each patch's state (the default)",
+    "explain": "find the patch for an error message, a traceback on standard input, or an id",
+    "verify": "reproduce each fault with its patch off, and check it with the patch on",
+    "run": "run a command with the patches on in every Python that it starts",
+    "enable": "turn the patches on whenever this environment's Python starts",
+    "disable": "undo `enable`",
+}
+_LOOKS_LIKE_AN_ID = re.compile(r"[\w*-]+\.[\w*-]+")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="compat-patches", description="Fixes and kernels for quantized models.")
-    parser.add_argument("--version", action="version", version=__version__)
-    parser.set_defaults(json=False)
-    commands = parser.add_subparsers(title="commands")
-    report_parser = commands.add_parser("report", help="show the versions found and each patch's state (the default)")
-    report_parser.add_argument("--json", action="store_true", help="print JSON")
-    as_json = parser.parse_args(arguments).json
+    try:
+        return _execute(_parse(list(sys.argv[1:] if arguments is None else arguments)))
+    except CommandError as error:
+        print("compat-patches:", *str(error).split(), file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        return 130
 
-    found = report.collect()
-    print(json.dumps(found, indent=2) if as_json else report.render(found))
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise CommandError(f"{message}; see `{self.prog} --help`")
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    parser = _Parser(prog="compat-patches", description="Fixes and kernels for quantized models.")
+    parser.add_argument("--version", action="version", version=__version__)
+    subparsers = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND")
+    commands = {name: subparsers.add_parser(name, help=text, description=text) for name, text in _COMMANDS.items()}
+    for name in ("report", "verify"):
+        commands[name].add_argument("--json", action="store_true", help="print JSON")
+    commands["verify"].add_argument("ids", nargs="*", metavar="ID", help="an id or a glob; by default, all")
+    commands["explain"].add_argument("words", nargs="*", metavar="TEXT", help="by default, standard input")
+    commands["run"].add_argument("words", nargs="*", metavar="COMMAND", help="for example: -- python script.py")
+
+    command, *rest = ["report", *arguments] if arguments in ([], ["--json"]) else arguments
+    if command in ("explain", "run") and rest not in (["-h"], ["--help"]):
+        # These words are the user's own, however much they look like options.
+        return argparse.Namespace(command=command, words=rest[1:] if rest[:1] == ["--"] else rest)
+    if command not in (*commands, "-h", "--help", "--version"):
+        raise CommandError(f"there is no command {command!r}; the nearest is {nearest(command.lower(), commands)}")
+    return parser.parse_args([command, *rest])
+
+
+def _execute(options: argparse.Namespace) -> int:
+    if options.command == "run":
+        return activation.run(options.words)
+    if options.command == "verify":
+        ids = _select(options.ids)
+        from . import verify
+
+        return verify.main(ids, options.json)
+    if options.command == "explain":
+        text = explain.read_standard_input() if options.words in ([], ["-"]) else " ".join(options.words)
+        is_id = len(text) < 100 and _LOOKS_LIKE_AN_ID.fullmatch(text.strip())
+        return explain.explain_ids(_select([text])) if is_id else explain.explain_error(text)
+    if options.command == "report":
+        found = report.collect()
+        print(json.dumps(found, indent=2) if options.json else report.render(found))
+    else:
+        print(activation.enable() if options.command == "enable" else activation.disable())
     return 0
+
+
+def _select(patterns: list[str]) -> list[str]:
+    """Ids are written as in COMPAT_PATCHES_DISABLE."""
+    ids = [patch.id for patch, _ in declared_patches()]
+    selected = []
+    for pattern in " ".join(patterns).lower().replace(",", " ").split():
+        found = fnmatch.filter(ids, pattern)
+        if not found:
+            raise CommandError(f"there is no patch {pattern!r}; the nearest is {nearest(pattern, ids)}")
+        selected += found
+    return list(dict.fromkeys(selected))

@@ -61,7 +61,7 @@ class Editor:
         except AttributeError:
             raise Unrecognised(f"{self._module.__name__} has no {path}") from None
         kind = type(before) if isinstance(before, (staticmethod, classmethod)) else None
-        original = before.__func__ if kind else before
+        original = before.__func__ if isinstance(before, (staticmethod, classmethod)) else before
         if not inspect.isfunction(original) or not has_parameters(original, parameters):
             raise Unrecognised(f"{self._module.__name__}.{path} is not a function of ({', '.join(parameters)}, ...)")
         inherited = name not in vars(owner)

@@ -51,8 +51,9 @@ class _Loader:
         return getattr(object.__getattribute__(self, "_loader"), name)  # a copy has no `_loader` at first
 
     def exec_module(self, module: ModuleType) -> None:
-        if module.__spec__ is not None and module.__spec__.loader is self:
-            module.__loader__ = module.__spec__.loader = self._loader  # the module keeps no trace of us
+        spec: Any = module.__spec__
+        if spec is not None and spec.loader is self:
+            module.__loader__ = spec.loader = self._loader  # the module keeps no trace of us
         name = module.__name__
         registered = sys.modules.get(name) is module
         with self._importing(module):

@@ -63,7 +63,10 @@ class Installation:
     def status(self, remarks: bool = True) -> Status:
         if self._failure:
             return Status(self.patch.id, FAILED, self._failure)
-        state, reason = self._verdict()
+        try:
+            state, reason = self._verdict()
+        except Exception as error:
+            state, reason = FAILED, f"{type(error).__name__} while reading its version range: {error}"
         if state is not None:
             return Status(self.patch.id, state, reason)
         # A change that prepares another library for the patch does not make it applied.
@@ -79,8 +82,11 @@ class Installation:
         if state == WAITING:
             details = [f"applies when {main_target} is imported"]
         elif remarks:
-            details += [_read(outcome.remark) for outcome in outcomes if outcome.remark]
+            details += self.remarks()
         return Status(self.patch.id, state, "; ".join(dict.fromkeys(filter(None, [reason, *details]))))
+
+    def remarks(self) -> list[str]:
+        return list(dict.fromkeys(_read(outcome.remark) for outcome in list(self._outcomes.values()) if outcome.remark))
 
     def _verdict(self) -> Verdict:
         from .versions import Verdict, installed_version, judge, ranges

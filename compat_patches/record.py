@@ -13,6 +13,15 @@ UNRECOGNISED = "unrecognised"
 FAILED = "failed"
 
 
+class Range(NamedTuple):
+    """The releases from `since` up to, but not including, `fixed_in`. A checkout has no `package`."""
+
+    package: str | None = None
+    since: str | None = None
+    fixed_in: str | None = None
+    tested: str | None = None
+
+
 class Patch(NamedTuple):
     """`fixes` maps a module's name, which may hold `*`, to a function `file:name` beside the declaration.
 
@@ -20,7 +29,9 @@ class Patch(NamedTuple):
 
     `probe` names a function in the same way. It returns if upstream behaves, and raises if the fault shows.
     `errors` are the messages that the patch cures, or telling parts of them, with `*` for what varies.
+    `clues` tell this fault's traceback from others with the same message: it holds at least one of them.
     `during_import` names a context manager, which is given each of those modules and surrounds its execution.
+    `releases` is for plugins. The ranges of our own patches are data, in `version_matrix/ranges`.
     """
 
     id: str
@@ -30,7 +41,9 @@ class Patch(NamedTuple):
     fixes: dict[str, str]
     probe: str = ""
     errors: tuple[str, ...] = ()
+    clues: tuple[str, ...] = ()
     during_import: str = ""
+    releases: Range = Range()
 
 
 class Status(NamedTuple):

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import importlib
 import sys
+from collections.abc import Sequence
 from types import ModuleType
 
 from .finder import Finder
 from .installation import Installation
-from .messages import set_log_level
+from .messages import set_log_level, warn_once
 from .patterns import matches
+from .plugins import load_plugins
 from .record import DISABLED, Patch, Status
 from .settings import Settings, read_settings
 
@@ -19,6 +21,11 @@ if TYPE_CHECKING:
 
 
 def declared_patches() -> list[tuple[Patch, str]]:
+    """Our own patches, then those of plugins."""
+    return [*_built_in, *plugin_patches]
+
+
+def built_in_patches() -> list[tuple[Patch, str]]:
     """Each patch, with the package that declares it."""
     root = f"{__package__}.patches"
     packages = [f"{root}.{library}" for library in importlib.import_module(root).LIBRARIES]
@@ -28,8 +35,9 @@ def declared_patches() -> list[tuple[Patch, str]]:
 class Registry:
     """Holds no lock: a lock around the imports that a fix needs can deadlock, and each module is imported once."""
 
-    def __init__(self, declared: list[tuple[Patch, str]]) -> None:
-        self._declared = declared
+    def __init__(self, declared: list[tuple[Patch, str]], broken_plugins: Sequence[Status] = ()) -> None:
+        self._declared, self._broken_plugins = declared, broken_plugins
+        self.ids = [patch.id for patch, _ in declared] + [plugin.id for plugin in broken_plugins]
         self._patterns = {pattern for patch, _ in declared for pattern in patch.fixes}
         self._prefixes = tuple({pattern.partition("*")[0] for pattern in self._patterns} - {""})
         self._suffixes = tuple({pattern.rpartition("*")[2] for pattern in self._patterns if pattern[0] == "*"})
@@ -42,13 +50,16 @@ class Registry:
     def apply(self, model: object = None) -> None:
         if model is not None and not hasattr(model, "modules"):
             raise TypeError(f"apply() takes a torch.nn.Module, not a {type(model).__name__}")
-        settings = read_settings([patch.id for patch, _ in self._declared])
+        settings = read_settings(self.ids)
         if settings != self._settings:
             self.undo()
             self._settings = settings
             set_log_level(settings.log_level)
             if settings.enabled:
                 self._installations = [Installation(*declaration, settings) for declaration in self._declared]
+                for plugin in self._broken_plugins:
+                    if plugin.id not in settings.disabled:
+                        warn_once(f"{plugin.id} was left out. {plugin.reason}")
         if settings.enabled:
             self._finder.install()
             wanted = [module for name, module in list(sys.modules.items()) if self._is_wanted(name)]
@@ -68,9 +79,12 @@ class Registry:
     def status(self) -> list[Status]:
         if not self._installations:
             reason = "undo() was called" if self._settings is None else "COMPAT_PATCHES turns everything off"
-            return [Status(patch.id, DISABLED, reason) for patch, _ in self._declared]
+            return [Status(patch_id, DISABLED, reason) for patch_id in self.ids]
         self._patch_finished_imports()
-        return [installation.status() for installation in self._installations]
+        return [*(installation.status() for installation in self._installations), *self._broken_plugins]
+
+    def remarks(self, patch_id: str) -> list[str]:
+        return next(installation.remarks() for installation in self._installations if installation.patch.id == patch_id)
 
     def _is_wanted(self, name: str) -> bool:
         plausible = name.startswith(self._prefixes) or name.endswith(self._suffixes)
@@ -141,4 +155,6 @@ class Registry:
         rebind_saved_forwards(model, unpatched)
 
 
-registry = Registry(declared_patches())
+_built_in = built_in_patches()
+plugin_patches, _broken = load_plugins(taken=[patch.id for patch, _ in _built_in])
+registry = Registry(declared_patches(), _broken)

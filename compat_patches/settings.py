@@ -43,7 +43,7 @@ def read_settings(ids: Collection[str]) -> Settings:
 def _choice(variable: str, choices: Mapping[str, _T], default: _T) -> _T:
     value = os.environ.get(variable, "").strip().lower()
     if value and value not in choices:
-        warn_once(f"{variable}={value} is ignored; the nearest valid value is {_nearest(value, choices)}")
+        warn_once(f"{variable}={value} is ignored; the nearest valid value is {nearest(value, choices)}")
     return choices.get(value, default)
 
 
@@ -54,12 +54,12 @@ def _selection(variable: str, ids: Collection[str]) -> frozenset[str]:
 
         found = fnmatch.filter(ids, pattern)
         if not found:
-            warn_once(f"{variable} names {pattern}, which matches no patch; the nearest is {_nearest(pattern, ids)}")
+            warn_once(f"{variable} names {pattern}, which matches no patch; the nearest is {nearest(pattern, ids)}")
         selected.update(found)
     return frozenset(selected)
 
 
-def _nearest(value: str, valid: Collection[str]) -> str:
+def nearest(value: str, valid: Collection[str]) -> str:
     import difflib
 
     return difflib.get_close_matches(value, list(valid), n=1, cutoff=0)[0]

@@ -11,6 +11,8 @@ from typing import NamedTuple
 from packaging.version import InvalidVersion, Version
 
 from .record import NOT_INSTALLED, NOT_NEEDED, UNRECOGNISED
+from .record import Range as Range
+from .registry import plugin_patches
 
 # Package -> the module that it provides, then the other names under which it is distributed.
 PACKAGES = {
@@ -26,15 +28,6 @@ PACKAGES = {
 UNKNOWN = "unknown"
 
 
-class Range(NamedTuple):
-    """The releases from `since` up to, but not including, `fixed_in`. A checkout has no `package`."""
-
-    package: str | None = None
-    since: str | None = None
-    fixed_in: str | None = None
-    tested: str | None = None
-
-
 class Verdict(NamedTuple):
     state: str | None  # None if the patch should go on
     reason: str
@@ -43,12 +36,13 @@ class Verdict(NamedTuple):
 @functools.cache
 def ranges() -> dict[str, Range]:
     files = resources.files(f"{__package__}.version_matrix").joinpath("ranges").iterdir()
-    return {patch_id: Range(**fields) for file in files for patch_id, fields in json.loads(file.read_bytes()).items()}
+    ours = {patch_id: Range(**fields) for file in files for patch_id, fields in json.loads(file.read_bytes()).items()}
+    return ours | {patch.id: patch.releases for patch, _ in plugin_patches}
 
 
 def installed_version(package: str) -> str | None:
     """The imported module's word counts first, since metadata may belong to a copy that it shadows."""
-    module_name, *aliases = PACKAGES[package]
+    module_name, *aliases = PACKAGES.get(package, (package.replace("-", "_"),))
     module = sys.modules.get(module_name)
     version = getattr(module, "__version__", None)
     if isinstance(version, str):

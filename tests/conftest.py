@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+from tests.environments import Environment, build, copy_project
+
 GPUS = torch.cuda.device_count()
 if not GPUS:
     # Triton reads this as it defines a kernel. Tests that need the compiler use a fresh process.
@@ -41,3 +43,16 @@ def patches(monkeypatch):
     yield apply
     monkeypatch.undo()
     compat_patches.apply()
+
+
+@pytest.fixture(scope="session")
+def wheel(tmp_path_factory):
+    return build("wheel", copy_project(tmp_path_factory.mktemp("project")))
+
+
+@pytest.fixture(scope="module")
+def installed(wheel, tmp_path_factory):
+    """An environment with our wheel, and no torch."""
+    environment = Environment(tmp_path_factory.mktemp("environment"))
+    environment.install(wheel)
+    return environment

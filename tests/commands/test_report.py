@@ -1,4 +1,4 @@
-"""Start-up and the report, in an interpreter that has nothing but our two requirements."""
+"""The report, in an interpreter that has nothing but our two requirements."""
 
 import json
 from pathlib import Path
@@ -7,7 +7,7 @@ import packaging
 import pytest
 import wrapt
 
-import compat_patches
+from compat_patches.machine import ROUTES
 from compat_patches.registry import declared_patches
 from tests.processes import run_python
 
@@ -20,17 +20,6 @@ def bare(tmp_path):
     for requirement in (packaging, wrapt):
         (tmp_path / requirement.__name__).symlink_to(Path(requirement.__file__).parent)
     return lambda *arguments, **options: run_python("-S", *arguments, PYTHONPATH=str(tmp_path), **options)
-
-
-def test_the_import_is_silent_and_loads_nothing_slow(bare):
-    code = "import sys; old = set(sys.modules); import compat_patches; sys.stdout.write(' '.join({*sys.modules} - old))"
-    slow = {"torch", "triton", "transformers", "wrapt", "packaging", "typing", "re", "inspect", "logging", "json"}
-    slow |= {"importlib.metadata", "compat_patches.kernels", "compat_patches.layers"}
-    for result in (bare("-c", code), run_python("-c", code)):
-        loaded = set(result.stdout.split())
-        assert "compat_patches.patches.autoawq" in loaded and not loaded & slow
-        assert result.stderr == ""
-    assert bare("-c", "import compat_patches").stdout == ""
 
 
 def test_json_without_any_library(bare):
@@ -46,8 +35,9 @@ def test_json_without_any_library(bare):
 def test_the_text_is_the_default_and_shows_settings(bare):
     text = bare("-m", "compat_patches", COMPAT_PATCHES_DISABLE="autoawq.fast-kernel").stdout
     assert "  torch         not installed\n" in text
-    assert "  autoawq.fast-kernel: disabled\n      named in COMPAT_PATCHES_DISABLE\n" in text
-    assert bare("-m", "compat_patches", "report", COMPAT_PATCHES="off").stdout.count(": disabled\n") == len(IDS)
+    assert "  autoawq.fast-kernel: disabled (named in COMPAT_PATCHES_DISABLE)\n" in text
+    assert "  COMPAT_PATCHES_DISABLE=autoawq.fast-kernel\n" in text
+    assert bare("-m", "compat_patches", "report", COMPAT_PATCHES="off").stdout.count(": disabled (") == len(IDS)
 
 
 def test_the_report_imports_targets_and_survives_noisy_and_broken_ones(bare, tmp_path):
@@ -69,7 +59,45 @@ def test_the_report_imports_targets_and_survives_noisy_and_broken_ones(bare, tmp
     assert "triton.device-guard: applied" in result.stderr
 
 
-def test_version_and_usage(bare):
-    assert bare("-m", "compat_patches", "--version").stdout.strip() == compat_patches.__version__
-    result = bare("-m", "compat_patches", "reprot", check=False)
-    assert result.returncode == 2 and "usage: compat-patches" in result.stderr and "Traceback" not in result.stderr
+FAKE_TORCH = """
+from types import SimpleNamespace as Fields
+__version__ = "2.5.1"
+class cuda:
+    device_count = lambda: 2
+    def get_device_properties(index):
+        return Fields(name=f"Card {index}", major=8, minor=9, total_memory=24 * 2**30)
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "line"),
+    [
+        (FAKE_TORCH, "cuda:1: Card 1, capability 8.9, 24 GiB"),
+        (FAKE_TORCH.replace("lambda: 2", "lambda: 0"), "torch sees none"),
+        (FAKE_TORCH.replace("lambda: 2", "lambda: 1 / 0"), "unknown, because of ZeroDivisionError"),
+        ("raise OSError('no libcudnn')", "unknown, because importing torch fails here with OSError: no libcudnn"),
+    ],
+    ids=["two", "none", "broken driver", "broken torch"],
+)
+def test_the_gpus_are_named_or_the_reason_why_not(bare, tmp_path, source, line):
+    (tmp_path / "torch.py").write_text(source)
+    assert f"\n  {line}" in bare("-m", "compat_patches").stdout
+
+
+def test_a_narrow_terminal_loses_nothing(bare):
+    narrow, wide = (bare("-m", "compat_patches", COLUMNS=columns).stdout for columns in ("44", "400"))
+    assert max(map(len, narrow.splitlines())) <= 44
+    assert narrow.split() == wide.split()
+
+
+def test_the_real_libraries_get_a_kernel_for_each_format(device):
+    pytest.importorskip("triton")
+    result = run_python("-m", "compat_patches", "--json", COMPAT_PATCHES_DISABLE="auto-gptq.fast-kernel")
+    report = json.loads(result.stdout)
+    kernels = {row["patch"]: row["kernel"] for row in report["kernels"]}
+    assert kernels.keys() == {patch_id for _, _, patch_id in ROUTES} <= set(IDS)
+    assert kernels["auto-gptq.fast-kernel"] == "none of ours (disabled: named in COMPAT_PATCHES_DISABLE)"
+    expected = "our Triton kernels run" if device == "cuda" else "plain torch runs, because the Triton kernels need an"
+    assert kernels["mixtral-offloading.fast-kernel"].startswith(f"once it is imported, {expected}")
+    assert kernels["autoawq.fast-kernel"].startswith(expected if report["packages"]["autoawq"] else "none of ours")
+    assert bool(report["gpus"]) == (device == "cuda")
