@@ -48,7 +48,7 @@ def report(module: ModuleType, editor: Editor) -> None:
 
 
 def _missing(module: ModuleType) -> dict[str, str]:
-    return {old: new for old, new in _MOVED[module.__name__].items() if not hasattr(*_locate(old))}
+    return {old: new for old, new in _MOVED.get(module.__name__, {}).items() if not hasattr(*_locate(old))}
 
 
 def _locate(reference: str) -> tuple[ModuleType, str]:

@@ -1,5 +1,9 @@
 from compat_patches.record import Patch
 
+from ..quantizing import CHANGES_OUTPUT
+
+_SOURCE = "https://github.com/casper-hansen/AutoAWQ/blob/v0.2.9/awq"
+_MODEL, _QUANTIZER = "awq.models.base", "awq.quantize.quantizer"
 _LINEARS = ("gemm", "gemv", "gemv_fast", "exllama", "exllamav2", "marlin", "gemm_ipex")
 
 PATCHES = (
@@ -7,11 +11,97 @@ PATCHES = (
         id="autoawq.moved-names",
         symptom="ImportError: cannot import name 'PytorchGELUTanh' from 'transformers.activations'",
         cause="transformers 4.57 renamed a class that AutoAWQ imports.",
-        upstream="https://github.com/casper-hansen/AutoAWQ/blob/v0.2.9/awq/quantize/scale.py",
-        fixes={"awq.quantize.scale": ".moved_names:report"},
+        upstream=f"{_SOURCE}/quantize/scale.py",
+        fixes={"awq.quantize.scale": ".moved_names:report", _QUANTIZER: "moved_names:guard_quantizer"},
         during_import=".moved_names:lend",
         probe=".probes.awq_scripts:moved_names",
         errors=("cannot import name 'PytorchGELUTanh'",),
+    ),
+    Patch(
+        id="autoawq.cpu",
+        symptom="Without a GPU, loading asks for IPEX, and quantizing finishes with a model that writes nonsense.",
+        cause="The loader insists on IPEX, and the scale search multiplies its own backup." + CHANGES_OUTPUT,
+        upstream=f"{_SOURCE}/quantize/quantizer.py",
+        fixes={_QUANTIZER: "cpu:back_up_by_copy", _MODEL: "cpu:load_without_ipex"},
+        probe=".probes.awq_scripts:cpu",
+        errors=("Please install intel_extension_for_pytorch", "AutoAWQ corrupts the weights unless"),
+    ),
+    Patch(
+        id="autoawq.checks",
+        symptom="Bad settings end in a bare AssertionError, or a damaged model is saved as if it were good.",
+        cause="Nothing checks the calibration data, the layers' sizes, the result or the folder that it goes to.",
+        upstream=f"{_SOURCE}/models/base.py",
+        fixes={
+            _QUANTIZER: "checks:before_quantizing",
+            "awq.utils.calib_data": "checks:of_calibration_data",
+            _MODEL: "checks:before_saving",
+        },
+        probe=".probes.awq_scripts:checks",
+        errors=("expected a non-empty list of Tensors", "must be a multiple of group_size"),
+    ),
+    Patch(
+        id="autoawq.calibration",
+        symptom="AttributeError: 'Catcher' object has no attribute 'attention_type'",
+        cause="The first layer's arguments are replayed with one growing KV cache and a mask for all samples, and the "
+        "class that records them hides the layer's attributes." + CHANGES_OUTPUT,
+        upstream=f"{_SOURCE}/quantize/quantizer.py",
+        fixes={_QUANTIZER: "calibration:install"},
+        probe=".probes.awq_scripts:calibration",
+        errors=(
+            "'Catcher' object has no attribute",
+            "Sizes of tensors must match except in dimension 2",
+            "The size of tensor a (*) must match the size of tensor b",
+            "object has no attribute 'rotary_emb'",
+        ),
+        clues=("quantizer.py",),
+    ),
+    Patch(
+        id="autoawq.experts",
+        symptom="AttributeError: 'MixtralDecoderLayer' object has no attribute 'block_sparse_moe'",
+        cause="transformers 5 fuses the experts and has routers that cannot be packed, and an expert that gets no "
+        "calibration tokens has no statistics." + CHANGES_OUTPUT,
+        upstream=f"{_SOURCE}/models/mixtral.py",
+        fixes={_MODEL: "experts:separate", _QUANTIZER: "experts:feed_idle"},
+        probe=".probes.awq_scripts:experts",
+        errors=(
+            "object has no attribute 'block_sparse_moe'",
+            "'*Experts' object is not iterable",
+            "Cannot copy out of meta tensor",
+            "KeyError: '*.experts.",
+            "range() arg 3 must not be zero",
+            "has a zero dimension. This can happen if no data was passed through",
+            "assert org_w_shape[0] % oc_batch_size == 0",
+        ),
+    ),
+    Patch(
+        id="autoawq.router-scaling",
+        symptom="A quantized MoE model sends tokens to other experts than the original does.",
+        cause="The norm before an MoE block is divided by the scales, and only the experts make up for it."
+        + CHANGES_OUTPUT,
+        upstream=f"{_SOURCE}/models/mixtral.py",
+        fixes={_QUANTIZER: "router_scaling:install"},
+        probe=".probes.awq_scripts:router_scaling",
+    ),
+    Patch(
+        id="autoawq.saving",
+        symptom="A saved model is silently wrong on transformers 4, or has lost its tied embedding.",
+        cause="transformers 5 writes settings under names that 4 ignores, and the config may not describe the weights.",
+        upstream=f"{_SOURCE}/models/base.py",
+        fixes={_MODEL: "saving:install"},
+        probe=".probes.awq_scripts:saving",
+    ),
+    Patch(
+        id="autoawq.fusing",
+        symptom="With `fuse_layers=True`, the default, a model with rope_scaling or a padded batch is silently wrong.",
+        cause="The fused model has a rotary embedding of its own, takes no mask, and needs compiled extensions.",
+        upstream=f"{_SOURCE}/modules/fused/attn.py",
+        fixes={_MODEL: "fusing:install"},
+        probe=".probes.awq_scripts:fusing",
+        errors=(
+            "Config' object has no attribute 'rope_theta'",
+            "AWQ kernels could not be loaded",
+            "name 'flash_attn_func' is not defined",
+        ),
     ),
     Patch(
         id="autoawq.device-guard",

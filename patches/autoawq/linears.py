@@ -12,3 +12,7 @@ def linear_class_name(module: ModuleType) -> str:
         if name.startswith("WQLinear_") and isinstance(value, type) and value.__module__ == module.__name__:
             return name
     raise Unrecognised(f"{module.__name__} defines no WQLinear class")
+
+
+def is_packed(layer: object) -> bool:
+    return type(layer).__name__.startswith("WQLinear_")

@@ -1,0 +1,27 @@
+"""What `save_quantized` writes is read rightly by transformers 4 and 5."""
+
+from __future__ import annotations
+
+from types import ModuleType
+from typing import Any
+
+from compat_patches.editor import Editor, Function
+
+from ..quantizing.saved_config import add_older_names, editing_config
+from .block_layers import block_layers, is_packed
+
+
+def install(module: ModuleType, editor: Editor) -> None:
+    editor.wrap("BaseGPTQForCausalLM.save_quantized", _portably, ("self", "save_dir"))
+
+
+def _portably(original: Function) -> Function:
+    def save_quantized(self: Any, save_dir: str, *args: Any, **kwargs: Any) -> None:
+        original(self, save_dir, *args, **kwargs)
+        packed = {name: is_packed(layer) for _, name, layer in block_layers(self)}
+        with editing_config(save_dir) as settings:
+            add_older_names(settings, self.model.config)
+            if not all(packed.values()):  # without this list, other loaders take a router to be quantized too
+                settings["quantization_config"]["modules_in_block_to_quantize"] = [list(filter(packed.get, packed))]
+
+    return save_quantized

@@ -1,0 +1,55 @@
+"""AutoAWQ without a GPU. Loading and sound quantization are one patch, so that neither comes without the other."""
+
+from __future__ import annotations
+
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from compat_patches.editor import Editor, Function, unpatched
+
+from ..scoped import substituted
+
+
+def back_up_by_copy(module: ModuleType, editor: Editor) -> None:
+    """The scale search backs weights up with `.cpu()`, which on the CPU is the tensor that it goes on to multiply."""
+
+    def search(original: Function) -> Function:
+        def compute_best_scale(self: Any, x: Any, w_mean: Any, x_mean: Any, block: Any, *args: Any) -> Any:
+            backup = {name: tensor.to("cpu", copy=True) for name, tensor in block.state_dict().items()}
+            with substituted(block, state_dict=lambda: backup):
+                return original(self, x, w_mean, x_mean, block, *args)
+
+        return compute_best_scale
+
+    editor.wrap("AwqQuantizer._compute_best_scale", search, ("self", "x", "w_mean", "x_mean", "module2inspect"))
+
+
+def load_without_ipex(module: ModuleType, editor: Editor) -> None:
+    def loader(original: Function) -> Function:
+        def from_quantized(*args: Any, **kwargs: Any) -> Any:
+            if module.ipex_available or module.get_best_device() != "cpu":
+                return original(*args, **kwargs)
+            # Upstream insists on IPEX when the answer equals the string "cpu", which a device does not.
+            with substituted(module, get_best_device=lambda: torch.device("cpu")):
+                return original(*args, **kwargs)
+
+        return from_quantized
+
+    editor.wrap("BaseAWQForCausalLM.from_quantized", loader)
+
+
+def refuse_without_backup(module: ModuleType, editor: Editor) -> None:
+    """For every patch that lets a quantization get further than it would have: it must not end in corrupt weights."""
+
+    def guard(original: Function) -> Function:
+        def quantize(self: Any) -> Any:
+            search = module.AwqQuantizer._compute_best_scale
+            if unpatched(search) is search and module.get_best_device() == "cpu":
+                raise RuntimeError("On the CPU, AutoAWQ corrupts the weights unless the patch autoawq.cpu is on.")
+            return original(self)
+
+        return quantize
+
+    editor.wrap("AwqQuantizer.quantize", guard, ("self",))

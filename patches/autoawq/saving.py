@@ -1,0 +1,39 @@
+"""What `save_quantized` writes is read rightly by transformers 4 and 5."""
+
+from __future__ import annotations
+
+import os
+from types import ModuleType
+from typing import Any
+
+from compat_patches.editor import Editor, Function
+
+from ..quantizing.saved_config import add_older_names, editing_config
+from ..scoped import substituted
+from .linears import is_packed
+
+
+def install(module: ModuleType, editor: Editor) -> None:
+    editor.wrap("BaseAWQForCausalLM.save_quantized", _portably, ("self", "save_dir"))
+
+
+def _portably(original: Function) -> Function:
+    def save_quantized(self: Any, save_dir: str, *args: Any, **kwargs: Any) -> None:
+        tensors = _without_tied_head(self.model)
+        with substituted(self.model, state_dict=lambda: tensors):
+            original(self, os.fspath(save_dir), *args, **kwargs)
+        with editing_config(save_dir) as settings:
+            add_older_names(settings, self.model.config)
+            if not any(map(is_packed, self.model.modules())):  # `export_compatible=True`, before `pack()`
+                del settings["quantization_config"]
+
+    return save_quantized
+
+
+def _without_tied_head(model: Any) -> dict[str, Any]:
+    """Of two tied tensors one is saved. 0.2.7 keeps the head, and transformers looks for the embedding."""
+    tensors, head = dict(model.state_dict()), model.get_output_embeddings()
+    for name, module in model.named_modules():
+        if module is head and head.weight is model.get_input_embeddings().weight:
+            del tensors[f"{name}.weight"]
+    return tensors

@@ -1,0 +1,43 @@
+"""Makes a saved config.json mean the same to transformers 4 and 5."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+_OWN_KEYS = ("rope_theta", "partial_rotary_factor")  # 5 keeps these among the rope parameters
+_GPT_NEOX_KEYS = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
+
+
+@contextmanager
+def editing_config(folder: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
+    path = Path(folder, "config.json")
+    settings = json.loads(path.read_bytes())
+    yield settings
+    path.write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
+def add_older_names(settings: dict[str, Any], config: Any) -> None:
+    """transformers 4 ignores the names that it does not know, and takes its defaults in their place."""
+    aliases = {"torch_dtype": "dtype"}
+    if rope := settings.get("rope_parameters"):
+        settings.update(_older_rope_settings(rope, config.model_type))
+        aliases.update(config.attribute_map)  # such as Qwen3-MoE's num_experts, now num_local_experts
+    for older, newer in aliases.items():
+        if newer in settings:
+            settings.setdefault(older, settings[newer])
+
+
+def _older_rope_settings(rope: dict[str, Any], model_type: str) -> dict[str, Any]:
+    names = _GPT_NEOX_KEYS if model_type == "gpt_neox" else {}
+    settings = {names.get(key, key): rope[key] for key in _OWN_KEYS if key in rope}
+    if rope.get("rope_type", "default") != "default":
+        scaling = {key: value for key, value in rope.items() if key not in _OWN_KEYS}
+        if model_type == "phi3":  # accepts exactly these
+            scaling = {"type": rope["rope_type"], **{key: rope[key] for key in ("short_factor", "long_factor")}}
+        settings["rope_scaling"] = scaling
+    return settings
