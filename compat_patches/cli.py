@@ -5,7 +5,9 @@ from __future__ import annotations
 import argparse
 import fnmatch
 import json
+import os
 import re
+import shlex
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -23,17 +25,22 @@ _COMMANDS = {
     "enable": "turn the patches on whenever this environment's Python starts",
     "disable": "undo `enable`",
 }
-_LOOKS_LIKE_AN_ID = re.compile(r"[\w*-]+\.[\w*-]+")
+_LOOKS_LIKE_AN_ID = re.compile(r"\*|[\w*]{1,40}([.-][\w*]{1,40}){1,8}(?<!Error)")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
-        return _execute(_parse(list(sys.argv[1:] if arguments is None else arguments)))
+        exit_code = _execute(_parse(list(sys.argv[1:] if arguments is None else arguments)))
+        sys.stdout.flush()
+        return exit_code
     except CommandError as error:
         print("compat-patches:", *str(error).split(), file=sys.stderr)
         return error.exit_code
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # as after `| head`. Python flushes once more as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
 
 
 class _Parser(argparse.ArgumentParser):
@@ -70,15 +77,22 @@ def _execute(options: argparse.Namespace) -> int:
 
         return verify.main(ids, options.json)
     if options.command == "explain":
-        text = explain.read_standard_input() if options.words in ([], ["-"]) else " ".join(options.words)
-        is_id = len(text) < 100 and _LOOKS_LIKE_AN_ID.fullmatch(text.strip())
-        return explain.explain_ids(_select([text])) if is_id else explain.explain_error(text)
+        return _explain(options.words)
     if options.command == "report":
         found = report.collect()
         print(json.dumps(found, indent=2) if options.json else report.render(found))
     else:
         print(activation.enable() if options.command == "enable" else activation.disable())
     return 0
+
+
+def _explain(words: list[str]) -> int:
+    if len(words) == 1 and os.path.isfile(words[0]):
+        raise CommandError(f"explain takes text; for a file, use: compat-patches explain < {shlex.quote(words[0])}")
+    text = explain.read_standard_input() if words in ([], ["-"]) else " ".join(words)
+    if _LOOKS_LIKE_AN_ID.fullmatch(text.strip()):
+        return explain.explain_ids(_select([text]))
+    return explain.explain_error(text)
 
 
 def _select(patterns: list[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import weakref
@@ -50,6 +51,12 @@ class Editor:
         self.remark: Callable[[], str] | None = None
         self.edits: list[Edit] = []
 
+    def of(self, module: ModuleType) -> Editor:
+        """An editor for another module, whose changes stand and fall with this one's."""
+        other = copy.copy(self)
+        other._module = module
+        return other
+
     def wrap(self, path: str, factory: Callable[[Function], Function], parameters: tuple[str, ...] = ()) -> None:
         """Replaces the module's function or method at `path` with `factory(original)`, unless this patch already has.
 
@@ -76,15 +83,16 @@ class Editor:
         if owner is self._module:
             rebind_aliases(before, after)
 
-    def assign(self, path: str, value: object) -> None:
-        """Sets an attribute of the module or of one of its classes, whether or not it exists."""
+    def add(self, path: str, value: object) -> None:
+        """Gives the module, or one of its classes, an attribute that it does not have."""
         *parents, name = path.split(".")
         try:
             owner = functools.reduce(getattr, parents, self._module)
         except AttributeError:
             raise Unrecognised(f"{self._module.__name__} has no {'.'.join(parents)}") from None
-        self.edits.append(Edit(owner, name, vars(owner).get(name), value, inherited=name not in vars(owner)))
-        setattr(owner, name, value)
+        if name not in vars(owner):
+            self.edits.append(Edit(owner, name, None, value, inherited=True))
+            setattr(owner, name, value)
 
 
 def has_parameters(function: Function, parameters: tuple[str, ...]) -> bool:

@@ -7,7 +7,7 @@ import sys
 from .record import APPLIED, WAITING, Patch, Status
 from .registry import declared_patches, registry
 from .terminal import CommandError, wrapped
-from .tracebacks import Evidence, clues, find_matches
+from .tracebacks import Evidence, find_matches
 from .versions import Range, ranges
 
 LIMIT_MB = 10
@@ -37,9 +37,8 @@ def explain_error(text: str) -> int:
     evidence = max((match.evidence for match in matches.values()), default=Evidence.CONTRARY)
     if evidence == Evidence.CONTRARY:
         print("No patch matches this error.")
-        for patch_id in matches:
-            missing = " or ".join(f"`{clue}`" for clue in clues(patches[patch_id]))
-            print(wrapped(f"{patch_id} is for the same message, but its tracebacks hold {missing}.", 2))
+        if matches:
+            print(wrapped("The message is a known one, but this traceback does not lead through the code that we fix."))
         return 1
 
     statuses = {status.id: status for status in registry.status()}

@@ -29,7 +29,7 @@ class Patch(NamedTuple):
 
     `probe` names a function in the same way. It returns if upstream behaves, and raises if the fault shows.
     `errors` are the messages that the patch cures, or telling parts of them, with `*` for what varies.
-    `clues` tell this fault's traceback from others with the same message: it holds at least one of them.
+    `clues` tell this fault's traceback from the library's others with the same message: it holds at least one.
     `during_import` names a context manager, which is given each of those modules and surrounds its execution.
     `releases` is for plugins. The ranges of our own patches are data, in `version_matrix/ranges`.
     """

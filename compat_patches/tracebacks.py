@@ -1,7 +1,8 @@
 """Finds the patches for a pasted error.
 
 Many messages, such as "Expected all tensors to be on the same device", have causes that we do not
-fix. So a match is sure only if the traceback that leads to the message also points to the patch.
+fix. So a match is sure only if the traceback that leads to the message passes through a library
+that the patch changes, and holds one of the patch's clues.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from typing import NamedTuple
 from .record import Patch
 
 _HEADER = "traceback (most recent call last)"
-_FRAME = re.compile(r'\.py"?(?:, line |:)\d')  # as Python, IPython, pytest and rich write one
+_FRAME = re.compile(r'\.py"?(?:, line |:)\d+\b(?!: \w*warning)')  # as Python, IPython, pytest and rich write one
 _DECORATION = re.compile(r"\x1b\[[0-9;]*m|[│┃]")  # colours, and the sides of rich's boxes
 _LONGEST_GAP = 200  # characters that one `*` may stand for
 
@@ -53,14 +54,10 @@ def find_matches(text: str, patches: Iterable[Patch]) -> dict[str, Match]:
     return found
 
 
-def clues(patch: Patch) -> list[str]:
-    """By default, the folders of the libraries that the patch changes."""
-    libraries = [module.lstrip("*.").partition(".") for module in patch.fixes]
-    return list(patch.clues or dict.fromkeys(f"/{name}/" if dot else f"/{name}" for name, dot, _ in libraries))
-
-
 def _weigh(patch: Patch, message: str, traceback: str) -> Match:
-    if any(_find(_plain(clue), traceback) >= 0 for clue in clues(patch)):
+    libraries = [module.lower().lstrip("*.").partition(".") for module in patch.fixes]
+    in_library = any((f"/{name}/" if dot else f"/{name}") in traceback for name, dot, _ in libraries)
+    if in_library and (not patch.clues or any(_find(_plain(clue), traceback) >= 0 for clue in patch.clues)):
         evidence = Evidence.TRACEBACK
     else:
         has_frames = traceback.startswith(_HEADER) or _FRAME.search(traceback)

@@ -28,9 +28,9 @@ def copy_project(folder):
 def build(kind, source):
     """`kind` is "wheel" or "sdist"."""
     pytest.importorskip("setuptools", minversion="77")
-    code = f"import os, setuptools.build_meta as backend; os.chdir({str(source)!r}); backend.build_{kind}({kind!r})"
+    code = f"import os, setuptools.build_meta as backend; os.chdir({str(source)!r}); backend.build_{kind}('dist')"
     run_python("-I", "-c", code)
-    (archive,) = (source / kind).iterdir()
+    (archive,) = (source / "dist").iterdir()
     return archive
 
 

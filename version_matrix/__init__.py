@@ -1,1 +1,1 @@
-"""Data: the releases that each patch applies to, and the pinned stacks that the tests run on."""
+"""The releases that each patch applies to, pinned stacks, what the probes showed on them, and their runner."""

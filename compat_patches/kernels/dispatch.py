@@ -14,7 +14,7 @@ from torch import Tensor
 
 from . import twin
 from .cards import Card, card_of
-from .layouts import Layout, check_bias, check_input, check_weights, is_act_order
+from .layouts import Layout, check_bias, check_input, check_weights, is_act_order, is_readable, readable
 
 if TYPE_CHECKING:
     from .plan import Plan
@@ -32,16 +32,20 @@ class _Checked(NamedTuple):
 
 _checked: dict[tuple[Any, ...], _Checked] = {}
 _triton_allowed = True
+generation = 0  # grows whenever something that was remembered about a live tensor may have become wrong
 
 
 def allow_triton(allowed: bool) -> None:
-    global _triton_allowed
+    global _triton_allowed, generation
     _triton_allowed = allowed
+    generation += 1
     _checked.clear()
 
 
 def forget(g_idx: Tensor) -> None:
     """Call after writing to a g_idx made in inference mode, where no version counter reveals the change."""
+    global generation
+    generation += 1
     for key in [key for key in _checked.copy() if key[3] == id(g_idx)]:
         _checked.pop(key, None)
 
@@ -108,11 +112,7 @@ def _operands(
     operands = (qweight, scales, zeros, index, scales if bias is None else bias)
     if checked.in_place:
         return operands
-    return tuple(t if _is_readable(t) else t.clone(memory_format=torch.contiguous_format) for t in operands)
-
-
-def _is_readable(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
+    return tuple(map(readable, operands))
 
 
 def _check(
@@ -143,9 +143,9 @@ def _check(
     unread = g_idx is not None and (g_idx.is_meta or (g_idx.is_cuda and torch.cuda.is_current_stream_capturing()))
     act_order = g_idx is not None and (unread or is_act_order(layout, g_idx))
     tensors = [t for t in (qweight, scales, zeros, g_idx, bias) if t is not None]
-    checked = _Checked(None, act_order, all(map(_is_readable, tensors)), state, [])
-    card = card_of(qweight.device) if _triton_allowed else None
-    if isinstance(card, Card) and _kernels_fit(layout, card, dtype, scales):
+    checked = _Checked(None, act_order, all(map(is_readable, tensors)), state, [])
+    card = serving_card(layout, scales, dtype)
+    if card is not None:
         from .plan import plan_for
 
         types = tuple(t.dtype for t in _operands(checked._replace(in_place=True), qweight, scales, zeros, g_idx, bias))
@@ -156,6 +156,12 @@ def _check(
         checked.watchers.extend(weakref.ref(t, lambda _: evict(key, None)) for t in tensors)
         _checked[key] = checked
     return checked
+
+
+def serving_card(layout: Layout, scales: Tensor, dtype: torch.dtype) -> Card | None:
+    """The card whose Triton kernels serve this weight for inputs of this dtype, or None for the twin."""
+    card = card_of(scales.device) if _triton_allowed else None
+    return card if isinstance(card, Card) and _kernels_fit(layout, card, dtype, scales) else None
 
 
 def _kernels_fit(layout: Layout, card: Card, dtype: torch.dtype, scales: Tensor) -> bool:

@@ -38,8 +38,28 @@ class Layout(NamedTuple):
         return 10 if self.bits == 3 else 8 // self.bits
 
 
+class Packed(NamedTuple):
+    """One layer's weight, in the order in which every function here takes it."""
+
+    layout: Layout
+    qweight: Tensor
+    scales: Tensor
+    zeros: Tensor
+    g_idx: Tensor | None
+    bias: Tensor | None
+
+
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether a kernel can read the tensor where it is."""
+    return tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
+
+
+def readable(tensor: Tensor) -> Tensor:
+    return tensor if is_readable(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def check_weights(layout: Layout, qweight: Tensor, scales: Tensor, zeros: Tensor, g_idx: Tensor | None) -> None:

@@ -11,11 +11,12 @@ from torch import Tensor
 
 from .cards import Card
 from .launch import Program, load_all, scratch_for, stream_getter
-from .layouts import Layout, ceil_div
-from .tiles import DEQUANTIZE_TILE, choose_splits, choose_tile, column_tiles, fused_tiles, hqq_period
+from .layouts import Layout, ceil_div, readable
+from .tiles import DEQUANTIZE_TILE, choose_splits, choose_tile, column_tiles, fused_tiles, hqq_period, scratch_floats
 from .triton.dequantize import dequantize_kernel
+from .triton.gathering import gathering_kernel
 from .triton.matmul import matmul_kernel
-from .variants import dequantize_variant, matmul_variant
+from .variants import dequantize_variant, gathering_variant, matmul_variant
 
 
 class _Launch(NamedTuple):
@@ -53,7 +54,9 @@ class Plan:
         self._tiles = fused_tiles(layout, act_order, card) if dtype != torch.float32 else ()
         pointer_types = (dtype, dtype, torch.float32, *weight_types)
         self._fused = {
-            tile: Program(matmul_kernel, pointer_types, matmul_variant(layout, act_order, tile, card))
+            tile: Program(gathering_kernel, pointer_types, gathering_variant(layout, tile))
+            if tile.gathers
+            else Program(matmul_kernel, pointer_types, matmul_variant(layout, act_order, tile, card))
             for tile in self._tiles
         }
         variant = dequantize_variant(layout, act_order, card)
@@ -70,8 +73,7 @@ class Plan:
         if self._may_need_switch and torch.cuda.current_device() != index:
             with torch.cuda.device(index):
                 return self.matmul(x, weights, keep_scratch)
-        if x.data_ptr() & 15 or not x.is_contiguous():
-            x = x.clone(memory_format=torch.contiguous_format)
+        x = readable(x)
         program, grid, numbers, out_shape, floats = launch
         out, stream = x.new_empty(*out_shape), self._stream_of(index)
         program.launch(grid, stream, (x, out, scratch_for(x, index, stream, floats, keep_scratch), *weights), numbers)
@@ -96,11 +98,9 @@ class Plan:
             return None
         blocks, columns = ceil_div(rows, tile.rows), column_tiles(layout, tile)
         splits = choose_splits(layout, tile, blocks * columns, rows, self._card)
-        floats = ceil_div(blocks * columns, 16) * 32 + splits * rows * columns * tile.columns if splits > 1 else 0
-        numbers = (rows, splits, int(self._has_bias), *self._sizes)
-        return _Launch(
-            self._fused[tile], (blocks, columns, splits), numbers, (*shape[:-1], layout.out_features), floats
-        )
+        grid, numbers = (blocks, columns, splits), (rows, splits, int(self._has_bias), *self._sizes)
+        out_shape = (*shape[:-1], layout.out_features)
+        return _Launch(self._fused[tile], grid, numbers, out_shape, scratch_floats(tile, grid, rows))
 
 
 @functools.cache

@@ -18,6 +18,11 @@ class Tile(NamedTuple):
     adjacent: int = 1  # neighbouring columns that one thread holds
     resident: int = 2  # programs that a multiprocessor needs to be busy
 
+    @property
+    def gathers(self) -> bool:
+        """Whether this is a tile of the gathering kernel."""
+        return self.rows == 1
+
 
 DEQUANTIZE_TILE = Tile(rows=0, columns=128, depth=64, warps=4, stages=1)
 LARGEST_ALIGNMENT = 128
@@ -30,15 +35,23 @@ def fused_tiles(layout: Layout, act_order: bool, card: Card) -> tuple[Tile, ...]
     if layout.format == "hqq":
         return _hqq_tiles(layout)
     if act_order or span(layout, act_order, DEQUANTIZE_TILE) < 16:  # scales outweigh the codes, so a step is short
-        return tuple(Tile(rows, 64, 64, 2, 5 if act_order else 3, adjacent=4, resident=4) for rows in (8, 16, 32))
+        tiles = tuple(Tile(rows, 64, 64, 2, 5 if act_order else 3, adjacent=4, resident=4) for rows in (8, 16, 32))
+        return (_gathering_tile(layout), *tiles) if act_order and layout.bits != 3 else tiles
+    awq = layout.format == "awq"
     resident = 4 if layout.bits < 4 else 2  # narrow codes take more arithmetic per byte
     return (
-        Tile(8, 128, 128, 2, 4, adjacent=8 if layout.format == "awq" else 4, resident=resident),
-        Tile(16, 128, 128, 4, 4, adjacent=4),
+        Tile(8, 128, 128, 2, 4, adjacent=8 if awq else 4, resident=resident),
+        Tile(16, 128, 128, 2 if awq else 4, 4, adjacent=8 if awq else 4),
         Tile(32, 128, 128, 4, 3, adjacent=4),
         Tile(64, 128, 128, 4, 3, adjacent=4),
         Tile(128, 128, 64, 4, 4, adjacent=4),
     )
+
+
+def _gathering_tile(layout: Layout) -> Tile:
+    """A warp takes one row of `qweight`, and a thread the columns of one word of zeros."""
+    fields, warps = 32 // layout.bits, 8
+    return Tile(1, 32 * fields, warps * fields, warps, stages=1, resident=4)
 
 
 def _hqq_tiles(layout: Layout) -> tuple[Tile, ...]:
@@ -50,14 +63,14 @@ def _hqq_tiles(layout: Layout) -> tuple[Tile, ...]:
 
 
 def choose_tile(tiles: tuple[Tile, ...], rows: int, card: Card) -> Tile | None:
-    """The cheapest tile, or None where expanding the weight once and calling cuBLAS is cheaper.
-
-    Each block of rows unpacks the weight again, at about the cost of 24 more rows.
-    """
+    """The cheapest tile, or None where expanding the weight once and calling cuBLAS is cheaper."""
     widest = tiles[-1].rows
     most_blocks = 6 if widest == 128 and card.capability[0] == 9 else 2 if widest >= 64 else 1
-    if rows > widest * most_blocks:
-        return None
+    return None if rows > widest * most_blocks else cheapest_tile(tiles, rows)
+
+
+def cheapest_tile(tiles: tuple[Tile, ...], rows: int) -> Tile:
+    """Each block of rows unpacks the weight again, at about the cost of 24 more rows."""
     return min(tiles, key=lambda tile: ceil_div(rows, tile.rows) * (tile.rows + 24))
 
 
@@ -72,6 +85,12 @@ def choose_splits(layout: Layout, tile: Tile, programs: int, rows: int, card: Ca
     several_each = min(to_fill, k // max(shortest, 32 * tile.rows))
     within_dense_size = k // (4 * rows)
     return max(1, min(max(one_each, several_each), within_dense_size, 16))
+
+
+def scratch_floats(tile: Tile, grid: tuple[int, int, int], rows: int) -> int:
+    """Room for the counters and the partial sums, as `store_sums` lays them out."""
+    blocks, columns, splits = grid
+    return ceil_div(blocks * columns, 16) * 32 + splits * rows * columns * tile.columns if splits > 1 else 0
 
 
 def span(layout: Layout, act_order: bool, tile: Tile) -> int:

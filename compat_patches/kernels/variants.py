@@ -9,8 +9,11 @@ from .cards import Card
 from .layouts import Layout
 from .tiles import DEQUANTIZE_TILE, LARGEST_ALIGNMENT, Tile, span
 
+ROUTE_VARIANT = {"CHUNK": 1024, "num_warps": 4}
+COMBINE_COLUMNS = 512
 
-def matmul_variant(layout: Layout, act_order: bool, tile: Tile, card: Card) -> dict[str, Any]:
+
+def matmul_variant(layout: Layout, act_order: bool, tile: Tile, card: Card, overlap: bool = True) -> dict[str, Any]:
     return {
         **_unpacking(layout, act_order, tile),
         "ROWS": tile.rows,
@@ -18,12 +21,22 @@ def matmul_variant(layout: Layout, act_order: bool, tile: Tile, card: Card) -> d
         "ADJACENT": tile.adjacent,
         "STAGES": tile.stages,
         "ASYNC_PRODUCTS": card.capability[0] == 9 and tile.warps >= 4,
-        **_launch(tile, card, overlap=tile.rows <= 32),
+        **_launch(tile, card, overlap and tile.rows <= 32),
     }
+
+
+def gathering_variant(layout: Layout, tile: Tile) -> dict[str, Any]:
+    unpacking = _unpacking(layout, True, tile)
+    used = {name: unpacking[name] for name in ("BITS", "ZERO_OFFSET", "N_ALIGN", "K_ALIGN", "COLUMNS", "DEPTH")}
+    return {**used, "WARPS": tile.warps, "num_warps": tile.warps, "num_stages": tile.stages}
 
 
 def dequantize_variant(layout: Layout, act_order: bool, card: Card) -> dict[str, Any]:
     return {**_unpacking(layout, act_order, DEQUANTIZE_TILE), **_launch(DEQUANTIZE_TILE, card, overlap=True)}
+
+
+def combine_variant(layout: Layout) -> dict[str, Any]:
+    return {"N_ALIGN": math.gcd(layout.out_features, 8), "RANKS": 4, "COLUMNS": COMBINE_COLUMNS, "num_warps": 2}
 
 
 def _unpacking(layout: Layout, act_order: bool, tile: Tile) -> dict[str, Any]:

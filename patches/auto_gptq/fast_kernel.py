@@ -23,10 +23,9 @@ def replace_layer(module: ModuleType, editor: Editor) -> None:
         raise Unrecognised(f"{module.__name__} has no QuantLinear with a QUANT_TYPE")
     extension_serves = _has_extension(module) and editor.kernels == "auto"
     take_over(editor, extension_serves)
-    if not extension_serves:
-        serve(editor, layer_class, lambda layer, x: True)
-    elif layer_class.QUANT_TYPE.startswith("cuda"):
-        serve(editor, layer_class, _would_fall_back)
+    if not extension_serves or layer_class.QUANT_TYPE.startswith("cuda"):
+        wanted = _would_fall_back if extension_serves else lambda layer, x: True
+        editor.add("QuantLinear.packed_weight", serve(editor, layer_class, wanted))
     if layer_class.QUANT_TYPE.startswith("triton") and hasattr(layer_class, "warmup"):
         editor.wrap("QuantLinear.warmup", _nothing_to_tune)
 

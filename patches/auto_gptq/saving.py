@@ -20,7 +20,7 @@ def _portably(original: Function) -> Function:
         original(self, save_dir, *args, **kwargs)
         packed = {name: is_packed(layer) for _, name, layer in block_layers(self)}
         with editing_config(save_dir) as settings:
-            add_older_names(settings, self.model.config)
+            add_older_names(settings)
             if not all(packed.values()):  # without this list, other loaders take a router to be quantized too
                 settings["quantization_config"]["modules_in_block_to_quantize"] = [list(filter(packed.get, packed))]
 

@@ -9,28 +9,32 @@ from torch import Tensor
 
 from compat_patches.editor import Editor, Function
 from compat_patches.kernels import dispatch
-from compat_patches.kernels.layouts import Layout
+from compat_patches.kernels.layouts import Layout, Packed
 from compat_patches.layers.linear import quantized_linear
 
 from ..kernel_choice import stored
 from .v2_config import is_marked_v2
 
 
-def serve(editor: Editor, layer_class: Any, wanted: Callable[[Any, Tensor | None], bool]) -> None:
-    """`wanted(layer, x)` picks the calls. It gets no x when asked whether to skip exllama's set-up."""
+def serve(editor: Editor, layer_class: Any, wanted: Callable[[Any, Tensor | None], bool]) -> Function:
+    """`wanted(layer, x)` picks the calls, and gets no x when asked about all of them. Returns a `packed_weight`."""
     rewrites_weights = layer_class.QUANT_TYPE.startswith("exllama")
+
+    def packed_for(self: Any, x: Tensor | None) -> Packed | None:
+        g_idx = stored(self, "g_idx")
+        # Fused attention joins three g_idx, each for its own columns.
+        fused = g_idx is not None and g_idx.shape == (3 * self.infeatures,)
+        if fused or not wanted(self, x) or (rewrites_weights and _was_rewritten(self)):
+            return None
+        zero_offset = 0 if is_marked_v2(self) else 1
+        layout = Layout("gptq", self.bits, self.infeatures, self.outfeatures, self.group_size, zero_offset)
+        qweight, scales, qzeros = stored(self, "qweight"), stored(self, "scales"), stored(self, "qzeros")
+        return Packed(layout, qweight, scales, qzeros, g_idx, stored(self, "bias"))
 
     def layer_forward(original: Function) -> Function:
         def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-            g_idx = stored(self, "g_idx")
-            # Fused attention joins three g_idx, each for its own columns.
-            fused = g_idx is not None and g_idx.shape == (3 * self.infeatures,)
-            if fused or not wanted(self, x) or (rewrites_weights and _was_rewritten(self)):
-                return original(self, x, *args, **kwargs)
-            zero_offset = 0 if is_marked_v2(self) else 1
-            layout = Layout("gptq", self.bits, self.infeatures, self.outfeatures, self.group_size, zero_offset)
-            qweight, scales, qzeros = stored(self, "qweight"), stored(self, "scales"), stored(self, "qzeros")
-            return quantized_linear(x, layout, qweight, scales, qzeros, g_idx, stored(self, "bias"))
+            packed = packed_for(self, x)
+            return original(self, x, *args, **kwargs) if packed is None else quantized_linear(x, *packed)
 
         return forward
 
@@ -44,6 +48,7 @@ def serve(editor: Editor, layer_class: Any, wanted: Callable[[Any, Tensor | None
     editor.wrap("QuantLinear._load_from_state_dict", _forgetting_g_idx)
     if rewrites_weights:
         editor.wrap("QuantLinear.post_init", layer_post_init)
+    return lambda layer: packed_for(layer, None)
 
 
 def _was_rewritten(layer: Any) -> bool:

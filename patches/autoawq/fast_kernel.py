@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from compat_patches.editor import Editor, Function
-from compat_patches.kernels.layouts import Layout
+from compat_patches.kernels.layouts import Layout, Packed
 from compat_patches.layers.linear import dense_weight, quantized_linear
 
 from ..kernel_choice import stored, take_over
@@ -22,13 +22,17 @@ def replace_layer(module: ModuleType, editor: Editor) -> None:
     extension_serves = getattr(module, "awq_ext", None) is not None and editor.kernels == "auto"
     take_over(editor, extension_serves)
 
+    def packed_weight(self: Any) -> Packed | None:
+        qweight = stored(self, "qweight")
+        if extension_serves and qweight.is_cuda:
+            return None
+        layout = Layout("awq", self.w_bit, self.in_features, self.out_features, self.group_size)
+        return Packed(layout, qweight, stored(self, "scales"), stored(self, "qzeros"), None, self.bias)
+
     def layer_forward(original: Function) -> Function:
         def forward(self: Any, x: Tensor) -> Any:
-            qweight = stored(self, "qweight")
-            if extension_serves and qweight.is_cuda:
-                return original(self, x)
-            layout = Layout("awq", self.w_bit, self.in_features, self.out_features, self.group_size)
-            return quantized_linear(x, layout, qweight, stored(self, "scales"), stored(self, "qzeros"), None, self.bias)
+            packed = packed_weight(self)
+            return original(self, x) if packed is None else quantized_linear(x, *packed)
 
         return forward
 
@@ -43,6 +47,7 @@ def replace_layer(module: ModuleType, editor: Editor) -> None:
         return apply
 
     editor.wrap("WQLinear_GEMM.forward", layer_forward, ("self", "x"))
+    editor.add("WQLinear_GEMM.packed_weight", packed_weight)
     editor.wrap("WQLinearMMFunction.apply", function_apply)
 
 

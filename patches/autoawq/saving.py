@@ -23,7 +23,7 @@ def _portably(original: Function) -> Function:
         with substituted(self.model, state_dict=lambda: tensors):
             original(self, os.fspath(save_dir), *args, **kwargs)
         with editing_config(save_dir) as settings:
-            add_older_names(settings, self.model.config)
+            add_older_names(settings)
             if not any(map(is_packed, self.model.modules())):  # `export_compatible=True`, before `pack()`
                 del settings["quantization_config"]
 

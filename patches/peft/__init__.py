@@ -1,1 +1,20 @@
-PATCHES = ()
+from compat_patches.record import Patch
+
+PATCHES = (
+    Patch(
+        id="peft.quantized-lora",
+        symptom="ValueError: Target module WQLinear_GEMM(...) is not supported.",
+        cause="PEFT knows gptqmodel's layers only: it dropped AutoAWQ's and auto-gptq's, and has never met ours.",
+        upstream="https://github.com/huggingface/peft/blob/main/src/peft/tuners/lora/gptq.py",
+        fixes={
+            "peft.tuners.lora.gptq": "quantized_lora:accept_layers",
+            "peft.tuners.tuners_utils": "quantized_lora:count_as_linear",
+        },
+        probe=".probes.loading:quantized_lora",
+        errors=(
+            "Target module WQLinear_GEMM(*) is not supported",
+            "Target module QuantLinear(*) is not supported",
+            "Target module QuantizedLinear(*) is not supported",
+        ),
+    ),
+)

@@ -103,3 +103,8 @@ def logits(model: Any) -> Tensor:
 def logit_error(got: Tensor, expected: Tensor) -> float:
     """The median of the tokens' relative errors, since rounding can flip a near tie in an MoE router."""
     return float(((got - expected).norm(dim=-1) / expected.norm(dim=-1)).median())
+
+
+def assert_logits(got: Tensor, expected: Tensor, whose: str, limit: float = 0.02) -> None:
+    error = logit_error(got, expected)
+    assert error < limit, f"the logits of {whose} are off by {error:.1%}"

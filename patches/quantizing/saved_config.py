@@ -21,18 +21,25 @@ def editing_config(folder: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
     path.write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
-def add_older_names(settings: dict[str, Any], config: Any) -> None:
+def add_older_names(settings: dict[str, Any]) -> None:
     """transformers 4 ignores the names that it does not know, and takes its defaults in their place."""
     aliases = {"torch_dtype": "dtype"}
     if rope := settings.get("rope_parameters"):
-        settings.update(_older_rope_settings(rope, config.model_type))
-        aliases.update(config.attribute_map)  # such as Qwen3-MoE's num_experts, now num_local_experts
+        for name, value in _older_rope_settings(rope, settings.get("model_type")).items():
+            settings.setdefault(name, value)
+        aliases["num_experts"] = "num_local_experts"  # in Qwen3-MoE
+    if isinstance(settings.get("text_config"), dict):
+        settings["text_config"] = dict(settings["text_config"])
+        add_older_names(settings["text_config"])
     for older, newer in aliases.items():
         if newer in settings:
             settings.setdefault(older, settings[newer])
 
 
-def _older_rope_settings(rope: dict[str, Any], model_type: str) -> dict[str, Any]:
+def _older_rope_settings(rope: dict[str, Any], model_type: str | None) -> dict[str, Any]:
+    if "sliding_attention" in rope:  # Gemma 3 has one set for each kind of layer
+        local = rope["sliding_attention"]["rope_theta"]
+        return {**_older_rope_settings(rope.get("full_attention") or {}, model_type), "rope_local_base_freq": local}
     names = _GPT_NEOX_KEYS if model_type == "gpt_neox" else {}
     settings = {names.get(key, key): rope[key] for key in _OWN_KEYS if key in rope}
     if rope.get("rope_type", "default") != "default":

@@ -39,11 +39,45 @@ PATCHES = (
         errors=("CUDA error: invalid configuration argument",),
     ),
     Patch(
+        id="transformers.load-quantized",
+        symptom="ImportError: Loading an AWQ quantized model requires gptqmodel",
+        cause="transformers 5 and optimum dropped AutoAWQ and auto-gptq, and an MoE model's packed experts match none "
+        "of its fused parameters, which stay random.",
+        upstream="https://github.com/huggingface/transformers/tree/main/src/transformers/quantizers",
+        fixes={
+            "transformers.modeling_utils": "loading.hooks:install",
+            "transformers.conversion_mapping": "unfused_experts:keep_separate",
+        },
+        probe=".probes.loading:load_quantized",
+        errors=(
+            "Loading an AWQ quantized model requires",
+            "Loading a GPTQ quantized model requires",
+            "GPU is required to run AWQ quantized model",
+            "GPU is required to quantize or run quantize model",
+            "Please install IPEX package",
+            "name 'QuantizeConfig' is not defined",
+            "cannot reshape tensor of 0 elements into shape [-1, 1, 0]",
+            "Error no file named *model.safetensors",
+            "Cannot copy out of meta tensor",
+        ),
+    ),
+    Patch(
+        id="transformers.newer-config",
+        symptom="A quantized model that was saved on transformers 5 is silently wrong on 4.",
+        cause="transformers 4 does not know `rope_parameters`, and takes its default for `rope_theta`.",
+        upstream="https://github.com/huggingface/transformers/blob/main/src/transformers/modeling_rope_utils.py",
+        fixes={"transformers.configuration_utils": "newer_config:install"},
+        probe=".probes.loading:newer_config",
+    ),
+    Patch(
         id="transformers.grouped-experts",
         symptom="A quantized MoE model generates a few tokens a second.",
         cause="A Python loop launches several kernels for each expert, and waits for the GPU to learn the routing.",
         upstream="https://github.com/huggingface/transformers/blob/v4.46.3/src/transformers/models/mixtral/modeling_mixtral.py",
-        fixes={"transformers.models.*.modeling_*": "grouped_experts:install"},
-        probe=".probes.experts:grouped_experts",
+        fixes={
+            "transformers.models.*.modeling_*": "grouped_experts:in_family",
+            "transformers.integrations.moe": "grouped_experts:in_our_experts",
+        },
+        probe=".probes.loading:grouped_experts",
     ),
 )

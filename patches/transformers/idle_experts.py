@@ -7,6 +7,7 @@ and in training and distributed runs, where every rank must touch every expert's
 from __future__ import annotations
 
 import dis
+import functools
 import inspect
 from collections.abc import Callable
 from types import ModuleType
@@ -19,51 +20,14 @@ from compat_patches.editor import Editor, Function
 from compat_patches.layers.tracing import is_eager
 from compat_patches.record import NotNeeded, Unrecognised
 
-# Every name that a known top-k loop uses. Any other would be behaviour that `_top_k_block` lacks.
-_TOP_K_NAMES = frozenset(
-    [
-        "F",
-        "dtype",
-        "device",
-        "empty_like",
-        "experts",
-        "float",
-        "functional",
-        "gate",
-        "index_add_",
-        "jitter_noise",
-        "nn",
-        "norm_topk_prob",
-        "num_experts",
-        "one_hot",
-        "permute",
-        "range",
-        "reshape",
-        "shape",
-        "shared_expert",
-        "shared_expert_gate",
-        "sigmoid",
-        "softmax",
-        "sum",
-        "to",
-        "tolist",
-        "top_k",
-        "topk",
-        "torch",
-        "training",
-        "uniform_",
-        "view",
-        "where",
-        "zeros",
-    ]
-)
+from .top_k_block import is_top_k_loop, top_k_block
 
 
 def skip_in_top_k_block(module: ModuleType, editor: Editor) -> None:
     name, names = _find_block(module, "SparseMoeBlock")
-    if not {"topk", "index_add_"} <= names <= _TOP_K_NAMES:
+    if not is_top_k_loop(names):
         raise Unrecognised(f"{name}.forward is not the known top-k loop")
-    editor.wrap(f"{name}.forward", _in_inference(lambda original, block, x: _top_k_block(block, x)))
+    editor.wrap(f"{name}.forward", _in_inference(_with_busy_experts))
 
 
 def skip_in_named_experts(module: ModuleType, editor: Editor) -> None:
@@ -103,29 +67,24 @@ def _is_distributed() -> bool:
     return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
 
 
-def _top_k_block(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
-    """Upstream's arithmetic in upstream's order, with one host synchronisation instead of one for each expert."""
-    tokens = hidden_states.view(-1, hidden_states.shape[-1])
-    logits = block.gate(tokens)
-    weights, chosen = logits.softmax(dim=1, dtype=torch.float).topk(block.top_k, dim=-1)
-    if getattr(block, "norm_topk_prob", True):
-        weights = weights / weights.sum(dim=-1, keepdim=True)
+def _with_busy_experts(original: Function, block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+    return top_k_block(block, hidden_states, functools.partial(_call_busy_experts, block.experts))
 
+
+def _call_busy_experts(experts: Any, tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    """Upstream's arithmetic in upstream's order, with one host synchronisation instead of one for each expert."""
     # Each expert must see its tokens by rank of choice and then by position, as upstream orders them.
-    experts, order = chosen.T.flatten().sort(stable=True)
-    counts = torch.zeros(len(block.experts), dtype=torch.long, device=experts.device)
-    sizes = counts.index_add_(0, experts, torch.ones_like(experts)).tolist()
+    numbers, order = chosen.T.flatten().sort(stable=True)
+    counts = torch.zeros(len(experts), dtype=torch.long, device=numbers.device)
+    sizes = counts.index_add_(0, numbers, torch.ones_like(numbers)).tolist()
     positions = (order % len(tokens)).split(sizes)
     shares = weights.to(tokens.dtype).T.flatten()[order, None].split(sizes)
 
     total = torch.zeros_like(tokens)
-    for expert, size, position, share in zip(block.experts, sizes, positions, shares):
+    for expert, size, position, share in zip(experts, sizes, positions, shares):
         if size or _is_being_calibrated(expert):
             total.index_add_(0, position, (expert(tokens[position]) * share).to(tokens.dtype))
-    if hasattr(block, "shared_expert"):
-        shared = block.shared_expert(tokens)
-        total = total + torch.sigmoid(block.shared_expert_gate(tokens)) * shared
-    return total.reshape(hidden_states.shape), logits
+    return total
 
 
 def _with_lazy_experts(original: Function, block: Any, *args: Any, **kwargs: Any) -> Any:

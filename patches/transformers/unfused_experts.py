@@ -10,16 +10,25 @@ import importlib.util
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from compat_patches.editor import Editor, Function
 from compat_patches.layers.experts import Experts, GatedExpert
 
 from .odd_experts import EvenlySplitExperts, OwnGateExpert, UngatedExpert
 
 _STACKS = {"gate_up_proj", "up_proj", "down_proj"}
+
+
+def keep_separate(module: ModuleType, editor: Editor) -> None:
+    def adapted(original: Function) -> Function:
+        return lambda model, *args, **kwargs: adapt_conversions(model, original(model, *args, **kwargs))
+
+    editor.wrap("get_model_conversion_mapping", adapted, ("model",))
 
 
 def unfuse_experts(model: nn.Module, wanted: Callable[[str], bool] = lambda path: True) -> None:

@@ -8,7 +8,7 @@ import torch
 from compat_patches.kernels.cards import Card, triton_release
 from compat_patches.kernels.layouts import Layout
 from compat_patches.kernels.tiles import fused_tiles
-from compat_patches.kernels.variants import dequantize_variant, matmul_variant
+from compat_patches.kernels.variants import ROUTE_VARIANT, combine_variant, dequantize_variant, gathering_variant, matmul_variant
 from tests.processes import in_fresh_process
 
 SHARED_MEMORY = {70: 96 << 10, 75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
@@ -29,7 +29,8 @@ def compile_for(sm, kernel, layout, dtype, variant):
     from triton.backends.compiler import GPUTarget
 
     hqq = layout.format == "hqq"
-    pointers = dict.fromkeys(("x", "out", "scales", "bias"), dtype) | {"scratch": "fp32", "g_idx": "i32"}
+    pointers = dict.fromkeys(("x", "out", "scales", "bias", "results", "shares"), dtype)
+    pointers |= {"scratch": "fp32", "g_idx": "i32", "chosen": "i64", "routing": "i32"}
     pointers |= {"qweight": "u8" if hqq and layout.bits != 3 else "i32", "zeros": dtype if hqq else "i32"}
     constants = {name: variant[name] for name in kernel.arg_names if name in variant}
     signature = {name: f"*{pointers[name]}" if name in pointers else "i32" for name in kernel.arg_names}
@@ -59,19 +60,24 @@ def check_main_loop(compiled, card, variant):
 
 def compile_all(sm):
     from compat_patches.kernels.triton.dequantize import dequantize_kernel
+    from compat_patches.kernels.triton.gathering import gathering_kernel
+    from compat_patches.kernels.triton.grouped import combine_kernel, grouped_kernel, route_kernel
     from compat_patches.kernels.triton.matmul import matmul_kernel
 
     card = Card(divmod(sm, 10), 100, triton_release())
     for name, (layout, act_order, dtype) in LAYOUTS.items():
         if dtype == "bf16" and sm < 80:
             continue
-        jobs = [
-            (matmul_kernel, matmul_variant(layout, act_order, t, card)) for t in fused_tiles(layout, act_order, card)
-        ]
+        tiles = fused_tiles(layout, act_order, card)
+        jobs = [(matmul_kernel, matmul_variant(layout, act_order, tile, card)) for tile in tiles if not tile.gathers]
+        jobs += [(gathering_kernel, gathering_variant(layout, tile)) for tile in tiles if tile.gathers]
+        if name == "awq":  # the grouped kernel has the fused one's loop, so one layout shows that it compiles
+            jobs += [(grouped_kernel, matmul_variant(layout, act_order, tile, card, overlap=False)) for tile in tiles]
+            jobs += [(route_kernel, ROUTE_VARIANT), (combine_kernel, combine_variant(layout))]
         for kernel, variant in [*jobs, (dequantize_kernel, dequantize_variant(layout, act_order, card))]:
             compiled = compile_for(sm, kernel, layout, dtype, variant)
             assert compiled.metadata.shared <= SHARED_MEMORY[sm], (name, variant, compiled.metadata.shared)
-            if kernel is matmul_kernel:
+            if kernel in (matmul_kernel, grouped_kernel):
                 check_main_loop(compiled, card, variant)
             print(name)
 

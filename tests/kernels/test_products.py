@@ -59,7 +59,7 @@ def test_product_and_dense_weight(case, back_end, device, monkeypatch):
     bias = torch.randn(weight.layout[3]).to(weight.scales) * 0.1
     # One count for each tile, and one past them all. The interpreter is too slow for every count in every case.
     every_tile = device == "cuda" or case in ("awq", "gptq", "hqq")
-    for rows in (1, 13, 31, 50, 120, 300, 800) if every_tile else (3, 50):
+    for rows in (1, 13, 31, 50, 120, 300, 800) if every_tile else (1, 50):
         x = inputs(rows, weight)
         assert_product(linear(x, weight, bias), x, weight, bias)
     dtype = weight.scales.dtype

@@ -3,11 +3,7 @@
 import triton
 import triton.language as tl
 
-
-@triton.jit
-def plain(source, target, count, BLOCK: tl.constexpr):
-    index = tl.arange(0, BLOCK)
-    tl.store(target + index, 2 * tl.load(source + index, mask=index < count), mask=index < count)
+from compat_patches.patches.probes.doubling import plain
 
 
 def autotuned():

@@ -16,8 +16,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from compat_patches.patches.probes.stand_in_gpus import placement
+
 from ..processes import ROOT
-from . import driver, placement
+from . import driver
 
 _FIXTURES = ("monkeypatch", "patches", "tmp_path")
 
@@ -62,7 +64,7 @@ def _worker():
 def serve():
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # what the libraries print is not a reply
-    with tempfile.TemporaryDirectory() as folder, placement.two_devices(capability=(8, 9)):
+    with tempfile.TemporaryDirectory() as folder, placement.two_devices():
         driver.install(folder)
         for line in sys.stdin:
             try:

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .groups import group_of, load_scales
+from .groups import group_of, load_groups, load_scales
 from .pairs import centre, pair_up, pick_bytes
 from .tensors import below, load_few, repeat_columns, words_in
 
@@ -66,9 +66,7 @@ def unpack_gptq(
     run = start + tl.arange(0, DEPTH // SPAN) * SPAN
     live = below(run, K, K_ALIGN >= DEPTH)
     if ACT_ORDER:
-        # The host checks the range when it can; the clamp keeps reads inside the tensors when it cannot.
-        group = tl.load(g_idx + run, mask=live, other=0).to(tl.int32).to(tl.uint32, bitcast=True)
-        group = tl.minimum(group, (groups - 1).to(tl.uint32)).to(tl.int32, bitcast=True)
+        group = load_groups(g_idx + run, live, groups)
     else:
         group = group_of(run, GROUP)
     stride = words_in(N, N_ALIGN, BITS)

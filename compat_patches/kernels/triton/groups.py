@@ -18,6 +18,13 @@ def group_of(k: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def load_groups(g_idx: tl.tensor, live: tl.tensor, groups: tl.tensor) -> tl.tensor:
+    """The host checks the range when it can; the clamp keeps reads inside the tensors when it cannot."""
+    group = tl.load(g_idx, mask=live, other=0).to(tl.int32).to(tl.uint32, bitcast=True)
+    return tl.minimum(group, (groups - 1).to(tl.uint32)).to(tl.int32, bitcast=True)
+
+
+@triton.jit
 def load_scales(
     scales: tl.tensor, group: tl.tensor, live: tl.tensor, tile: tl.tensor, N: tl.tensor,
     N_ALIGN: tl.constexpr, COLUMNS: tl.constexpr, THREADS: tl.constexpr,

@@ -11,9 +11,8 @@ import triton.language as tl
 from .formats import columns_of, unpack
 from .hopper import admit_next_kernel, await_previous_kernel, await_products, prefetch
 from .pairs import from_floats, multiply, to_floats
-from .split_k import is_last_to_arrive, sum_partials
+from .split_k import peek_counter, store_sums
 from .tensor_cores import add_product, collect, deal
-from .tensors import below
 
 
 @triton.jit(do_not_specialize=["M", "splits", "has_bias", "N", "K", "groups", "period"])
@@ -26,13 +25,34 @@ def matmul_kernel(
     WARPS: tl.constexpr, ADJACENT: tl.constexpr, STAGES: tl.constexpr, ASYNC_PRODUCTS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
+    multiply_tile(
+        x, out, scratch, qweight, scales, zeros, g_idx, bias, row % M, row, row < M, M, splits, has_bias, N, K, groups,
+        period, FORMAT, BITS, GROUP, SPAN, ZERO_OFFSET, ACT_ORDER, N_ALIGN, K_ALIGN, COLUMNS, DEPTH, ROWS, WARPS,
+        ADJACENT, STAGES, ASYNC_PRODUCTS, OVERLAP,
+    )
+
+
+@triton.jit
+def multiply_tile(
+    x: tl.tensor, out: tl.tensor, scratch: tl.tensor, qweight: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
+    g_idx: tl.tensor, bias: tl.tensor, source: tl.tensor, row: tl.tensor, live_row: tl.tensor, M: tl.tensor,
+    splits: tl.tensor, has_bias: tl.tensor, N: tl.tensor, K: tl.tensor, groups: tl.tensor, period: tl.tensor,
+    FORMAT: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr, ZERO_OFFSET: tl.constexpr,
+    ACT_ORDER: tl.constexpr, N_ALIGN: tl.constexpr, K_ALIGN: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    ROWS: tl.constexpr, WARPS: tl.constexpr, ADJACENT: tl.constexpr, STAGES: tl.constexpr,
+    ASYNC_PRODUCTS: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:
+    """out[row] = x[source] @ weight + bias where `live_row`, of M rows in all. The three are [1, ROWS].
+
+    Every `source` must exist: a wide tile reads the dead rows too, which is cheaper there than masking.
+    """
     DTYPE: tl.constexpr = x.dtype.element_ty
     # bf16's mantissa is too short for an 8-bit code, or for HQQ's fractional zeros.
     UNPACKED: tl.constexpr = tl.float16 if BITS == 8 or FORMAT == "hqq" else DTYPE
     WHOLE: tl.constexpr = K_ALIGN >= DEPTH
     N, K = N // N_ALIGN * N_ALIGN, K // K_ALIGN * K_ALIGN  # tells the compiler that wide loads are aligned
     tile, split = tl.program_id(1), tl.program_id(2)
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
     steps = tl.cdiv(K, DEPTH)
     first, last = split * steps // splits, (split + 1) * steps // splits
 
@@ -46,11 +66,9 @@ def matmul_kernel(
     # The next kernel's prefetch should start as this one's last loads do, while its blocks can still spread evenly.
     handover = last - tl.maximum(3, (last - first) // 6)
 
-    counter = scratch.to(tl.pointer_type(tl.int64)) + tile * tl.num_programs(0) + tl.program_id(0)
-    seen = tl.load(counter, mask=splits > 1, other=0, volatile=True)
-    # A wide tile repeats the last row instead of masking, which is cheaper there.
-    x_rows = x + (tl.minimum(row, M - 1) if ROWS > 32 else row) * K
-    live_x = below(row, M, ROWS > 32)
+    seen = peek_counter(scratch, splits)
+    x_rows = x + source * K
+    live_x = tl.full(source.shape, 1, tl.int1) if ROWS > 32 else live_row
 
     total = tl.zeros((COLUMNS, ROWS), tl.float32)
     for step in tl.range(first, last, num_stages=STAGES):
@@ -74,18 +92,4 @@ def matmul_kernel(
     total = collect(total, WARPS, ADJACENT)
 
     column, live_column = columns_of(tile, N, period, FORMAT, BITS, SPAN, N_ALIGN, COLUMNS)
-    offset = tl.load(bias + column, mask=live_column & (has_bias != 0), other=0.0).to(tl.float32)[:, None]
-    target, live = out + row * N + column[:, None], (row < M) & live_column[:, None]
-    if splits == 1:
-        tl.store(target, total + offset, mask=live)
-    else:
-        # Scratch holds the counters, padded to 128 bytes, then the partial sums as [splits, M, width].
-        width = tl.num_programs(1) * COLUMNS
-        partials = scratch + tl.cdiv(tl.num_programs(0) * tl.num_programs(1), 16) * 32
-        partials += row * width + tile * COLUMNS + tl.arange(0, COLUMNS)[:, None]
-        tl.store(partials + split * M * width, total, mask=row < M)
-        if is_last_to_arrive(counter, seen, splits):
-            PER_THREAD: tl.constexpr = ROWS * COLUMNS // (WARPS * 32)
-            BATCH: tl.constexpr = 8 if PER_THREAD <= 16 else 4 if PER_THREAD <= 32 else 1
-            tl.store(target, sum_partials(partials, row < M, M * width, splits, BATCH) + offset, mask=live)
-            tl.store(counter, 0)
+    store_sums(total, out, scratch, bias, seen, row, live_row, column, live_column, M, N, splits, has_bias, WARPS)

@@ -15,6 +15,43 @@ IN_USE = tl.constexpr(0x7FA5C3E1_9D274B00)
 
 
 @triton.jit
+def tile_counter(scratch: tl.tensor) -> tl.tensor:
+    return scratch.to(tl.pointer_type(tl.int64)) + tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+
+
+@triton.jit
+def peek_counter(scratch: tl.tensor, splits: tl.tensor) -> tl.tensor:
+    """What `store_sums` needs as `seen`. Called ahead of the main loop, its wait costs nothing."""
+    return tl.load(tile_counter(scratch), mask=splits > 1, other=0, volatile=True)
+
+
+@triton.jit
+def store_sums(
+    total: tl.tensor, out: tl.tensor, scratch: tl.tensor, bias: tl.tensor, seen: tl.tensor, row: tl.tensor,
+    live_row: tl.tensor, column: tl.tensor, live_column: tl.tensor, M: tl.tensor, N: tl.tensor, splits: tl.tensor,
+    has_bias: tl.tensor, WARPS: tl.constexpr,
+) -> None:
+    """Stores a split's [columns, rows] sums. The grid is (blocks of rows, tiles of columns, splits)."""
+    COLUMNS: tl.constexpr = total.shape[0]
+    offset = tl.load(bias + column, mask=live_column & (has_bias != 0), other=0.0).to(tl.float32)[:, None]
+    target, live = out + row * N + column[:, None], live_row & live_column[:, None]
+    if splits == 1:
+        tl.store(target, total + offset, mask=live)
+    else:
+        # Scratch holds the counters, padded to 128 bytes, then the partial sums as [splits, M, width].
+        width = tl.num_programs(1) * COLUMNS
+        partials = scratch + tl.cdiv(tl.num_programs(0) * tl.num_programs(1), 16) * 32
+        partials += row * width + tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
+        tl.store(partials + tl.program_id(2) * M * width, total, mask=live_row)
+        counter = tile_counter(scratch)
+        if is_last_to_arrive(counter, seen, splits):
+            PER_THREAD: tl.constexpr = total.shape[1] * COLUMNS // (WARPS * 32)
+            BATCH: tl.constexpr = 8 if PER_THREAD <= 16 else 4 if PER_THREAD <= 32 else 1
+            tl.store(target, sum_partials(partials, live_row, M * width, splits, BATCH) + offset, mask=live)
+            tl.store(counter, 0)
+
+
+@triton.jit
 def is_last_to_arrive(counter: tl.tensor, seen: tl.tensor, splits: tl.tensor) -> tl.tensor:
     """`seen` is what the counter held at any time since this program began."""
     # Claim the counter unless it was in use. If the swap fails, another program has claimed it since.

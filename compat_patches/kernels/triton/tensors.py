@@ -20,7 +20,8 @@ def repeat_columns(tile: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def even_and_odd_columns(tile: tl.tensor) -> "tuple[tl.tensor, tl.tensor]":
-    return tl.split(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 2, 2)))
+    even, odd = tl.split(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 2, 2)))
+    return even, odd
 
 
 @triton.jit

@@ -42,6 +42,8 @@ int cuFuncGetAttribute(int *value, int attribute, void *function) {
 }
 
 int cuDeviceGet(int *device, int index) { *device = index; return 0; }
+int cuCtxGetDevice(int *device) { *device = current_device(); return 0; }
+int cuStreamIsCapturing(void *stream, int *status) { *status = 0; return 0; }
 int cuCtxGetCurrent(intptr_t *context) { *context = 1; return 0; }
 int cuModuleLoadData(intptr_t *module, void *image) { *module = 1; return 0; }
 int cuGetErrorString(int error, const char **text) { *text = "stand-in driver"; return 0; }
@@ -54,4 +56,5 @@ SUCCEEDS(cuDevicePrimaryCtxRetain)
 SUCCEEDS(cuDriverGetVersion)
 SUCCEEDS(cuFuncSetAttribute)
 SUCCEEDS(cuFuncSetCacheConfig)
+SUCCEEDS(cuModuleUnload)
 SUCCEEDS(cuPointerGetAttributes)

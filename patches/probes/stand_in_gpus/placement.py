@@ -1,18 +1,26 @@
 """Keeps "cuda:N" tensors in host memory, labelled with their device, and refuses to mix devices as torch does."""
 
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import SimpleNamespace
+from typing import Any
 from unittest import mock
 
 import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten
 
 CPU = torch.device("cpu")
 
 current = SimpleNamespace(index=0)
-owners = {}  # an address that data_ptr() gave out -> its device
+owners: dict[int, torch.device] = {}  # an address that data_ptr() gave out -> its device
+_labels: dict[StorageWeakRef, torch.device] = {}  # on the storage, so that views follow
 
-_QUERIES = {
+_QUERIES: dict[str, Callable[[torch.device], object]] = {
     "device": lambda device: device,
     "is_cuda": lambda device: device.type == "cuda",
     "is_cpu": lambda device: device.type == "cpu",
@@ -21,7 +29,7 @@ _QUERIES = {
 _MAY_MIX = {"copy_", "__getitem__", "__setitem__", "_has_compatible_shallow_copy_type"}
 
 
-def two_devices(capability):
+def two_devices(capability: tuple[int, int] = (8, 6)) -> AbstractContextManager[Any]:
     """Replaces the functions beneath `torch.cuda.device`, and those that describe a card."""
     major, minor = capability
     properties = SimpleNamespace(name="stand-in", major=major, minor=minor, multi_processor_count=16)
@@ -40,7 +48,7 @@ def two_devices(capability):
 
 
 class Placement(TorchFunctionMode):
-    def __torch_function__(self, func, types, args=(), kwargs=None):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = dict(kwargs or {}), func.__name__
         if name == "__get__":
             name = getattr(func.__self__, "__name__", "")
@@ -56,7 +64,7 @@ class Placement(TorchFunctionMode):
         if name in ("__set__", "_parse_to", "device", "grad"):
             return func(*args, **kwargs)
 
-        tensors = [t for t in tree_leaves((args, kwargs)) if torch.is_tensor(t)]
+        tensors = [t for t in tree_flatten((args, kwargs))[0] if torch.is_tensor(t)]
         devices = list(dict.fromkeys(_where(t) for t in tensors if t.dim() or _where(t) != CPU))
         if len(devices) > 1 and name not in _MAY_MIX:
             raise RuntimeError(
@@ -69,34 +77,41 @@ class Placement(TorchFunctionMode):
             kwargs["device"] = CPU if target.type == "cuda" else target
         out = func(*args, **kwargs)
         if target.type == "cuda":
-            for t in tree_leaves(tuple(out) if isinstance(out, tuple) else out):
+            for t in tree_flatten(tuple(out) if isinstance(out, tuple) else out)[0]:
                 if torch.is_tensor(t):
                     _place(t, target)
         return out
 
 
-def _exchange(index):
+def _exchange(index: int) -> int:
     if index < 0:
         return -1
-    previous, current.index = current.index, index
+    previous: int = current.index
+    current.index = index
     return previous
 
 
-def _resolve(device):
-    device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+def _resolve(name: torch.device | str | int) -> torch.device:
+    device = torch.device("cuda", name) if isinstance(name, int) else torch.device(name)
     return torch.device("cuda", current.index) if device == torch.device("cuda") else device
 
 
-def _where(tensor):
-    return getattr(tensor.untyped_storage(), "_placed_on", tensor.device)
+def _where(tensor: Tensor) -> torch.device:
+    return _labels.get(_storage(tensor), tensor.device)
 
 
-def _place(tensor, device):
-    tensor.untyped_storage()._placed_on = device  # on the storage, so that views follow
+def _place(tensor: Tensor, device: torch.device) -> Tensor:
+    _labels[_storage(tensor)] = device
     return tensor
 
 
-def _move(name, tensor, args, kwargs):
+def _storage(tensor: Tensor) -> StorageWeakRef:
+    while torch._C._functorch.is_batchedtensor(tensor):  # transformers builds its masks under vmap
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def _move(name: str, tensor: Tensor, args: Any, kwargs: dict[str, Any]) -> Tensor:
     copy = kwargs.pop("copy", False)
     if name == "cpu":
         device, dtype = CPU, None

@@ -1,0 +1,135 @@
+"""Joins a list of quantized experts to the grouped kernel, for as long as the kernel computes what they would.
+
+The experts stay ordinary modules, and the kernel reads their tensors through a table of addresses. So every call
+checks that no module was wrapped, hooked or swapped and that no tensor moved, in loops that run in C.
+
+An expert takes part by having `projection_names` (gate, up, down) and `act_fn`, and a layer by `packed_weight()`.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable
+from itertools import chain, repeat
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..kernels import dispatch
+from ..kernels.layouts import Packed
+from ..kernels.weight_table import WeightTable, weight_table
+
+RunExperts = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+_bindings: weakref.WeakKeyDictionary[nn.Module, _Binding] = weakref.WeakKeyDictionary()
+
+
+def grouped_call(experts: nn.Module, x: Tensor, top_k: int, routing: Iterable[Tensor]) -> RunExperts | None:
+    """A function of (x, chosen experts, their shares), or None where the experts must be called one by one.
+
+    `routing` is the tensors that the shares come from, since the kernel gives them no gradient.
+    """
+    if not x.numel() or (torch.is_grad_enabled() and any(t.requires_grad for t in chain([x], routing))):
+        return None
+    if x.dtype not in (torch.float16, torch.bfloat16) or not _looks_packed(experts):
+        return None
+    binding = _bindings.get(experts)
+    if binding is None or not binding.is_current():
+        if _is_capturing(x):  # a table is made on the host
+            return None
+        binding = _bindings[experts] = _Binding(experts)
+    return binding.call_for(x, top_k)
+
+
+class _Binding:
+    """Holds the modules' own dictionaries, and is dropped as soon as one of the modules dies."""
+
+    def __init__(self, experts: nn.Module) -> None:
+        _, *modules = experts.modules()
+        self._children = [experts._modules, *(module._modules for module in modules if module._modules)]
+        self._attributes = list(map(vars, modules))
+        self._hooks = [hooks for module in modules for hooks in (module._forward_hooks, module._forward_pre_hooks)]
+        owner, forget = weakref.ref(experts), _bindings.pop
+        self._watchers = [weakref.ref(module, lambda _: owner() and forget(owner(), None)) for module in modules]  # type: ignore[arg-type]
+
+        held = [(m._buffers, name) for m in modules for name, buffer in m._buffers.items() if buffer is not None]
+        self._buffers, self._names = [buffers for buffers, _ in held], [name for _, name in held]
+        self._state = self._read_state()
+        self._tables = _tables(experts) if all(map(_only_computes, modules)) else None
+        self._act_fn: Any = getattr(next(experts.children()), "act_fn", None)
+
+    def is_current(self) -> bool:
+        try:
+            return self._read_state() == self._state
+        except TypeError:  # a buffer is gone
+            return False
+
+    def _read_state(self) -> tuple[Any, ...]:
+        return (
+            dispatch.generation,
+            any(self._hooks),
+            list(map(id, chain.from_iterable(children.values() for children in self._children))),
+            list(map(dict.get, self._attributes, repeat("forward"))),
+            list(map(Tensor.data_ptr, map(dict.get, self._buffers, self._names))),  # type: ignore[arg-type]
+        )
+
+    def call_for(self, x: Tensor, top_k: int) -> RunExperts | None:
+        if self._tables is None:
+            return None
+        inward, outward = self._tables
+        scales, layout = inward.views[1], inward.kind.layout
+        card = dispatch.serving_card(layout, scales, x.dtype)
+        if card is None or x.device != scales.device or x.shape[-1] != layout.in_features:
+            return None
+        from ..kernels.grouped import grouped_plan_for
+
+        plan = grouped_plan_for(inward.kind, outward.kind, x.dtype, x.device, card)
+        if plan.loop_is_faster(x.numel() // layout.in_features, top_k) and not _is_capturing(x):
+            return None
+        return functools.partial(plan.run, inward, outward, self._act_fn)
+
+
+def _looks_packed(experts: nn.Module) -> bool:
+    """Spares a dense model the full check."""
+    first: Any = next(iter(experts._modules.values()), None)
+    names = getattr(first, "projection_names", None)
+    return names is not None and hasattr(first._modules[names[0]], "packed_weight")
+
+
+def _only_computes(module: nn.Module) -> bool:
+    """Over several GPUs, accelerate hooks every module just to move its input, which is in place by then."""
+    if module._forward_hooks or module._forward_pre_hooks or any(p is not None for p in module._parameters.values()):
+        return False
+    hook = vars(module).get("_hf_hook")
+    if "forward" not in vars(module):
+        return True
+    return type(hook).__name__ == "AlignDevicesHook" and not vars(hook)["offload"]
+
+
+def _tables(experts: nn.Module) -> tuple[WeightTable, WeightTable] | None:
+    weights = list(map(_projections, experts._modules.values()))
+    if not all(weights) or len({type(getattr(expert, "act_fn", None)) for expert in experts.children()}) > 1:
+        return None
+    gate, up, down = zip(*weights)
+    hidden, inner = gate[0].layout.in_features, gate[0].layout.out_features
+    if (down[0].layout.in_features, down[0].layout.out_features) != (inner, hidden):
+        return None
+    if gate[0].qweight.is_meta or gate[0].qweight.device != down[0].qweight.device:
+        return None
+    inward, outward = weight_table([gate, up]), weight_table([down])
+    return None if inward is None or outward is None else (inward, outward)
+
+
+def _projections(expert: Any) -> list[Packed]:
+    """Empty unless the expert is three packed layers and an activation that has no tensors of its own."""
+    layers = [getattr(expert, name) for name in getattr(expert, "projection_names", ())]
+    # PEFT's wrappers are asked by their class: they would pass the question on to the layer inside.
+    weights = [layer.packed_weight() if hasattr(type(layer), "packed_weight") else None for layer in layers]
+    has_state = any(child.state_dict() for child in expert.children() if child not in layers) if layers else True
+    return [] if has_state or any(weight is None for weight in weights) else weights  # type: ignore[return-value]
+
+
+def _is_capturing(x: Tensor) -> bool:
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()

@@ -1,0 +1,1 @@
+"""`from_pretrained` for AWQ and GPTQ checkpoints. Start at routes.py."""

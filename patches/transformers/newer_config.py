@@ -1,0 +1,26 @@
+"""Lets transformers 4 read the config of a quantized model that 5 has saved."""
+
+from __future__ import annotations
+
+from types import ModuleType
+from typing import Any
+
+from compat_patches.editor import Editor, Function
+
+from ..quantizing.saved_config import add_older_names
+
+
+def install(module: ModuleType, editor: Editor) -> None:
+    editor.wrap("PretrainedConfig.from_dict", _translating, ("cls", "config_dict"))
+
+
+def _translating(original: Function) -> Function:
+    def from_dict(cls: type, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        quantization = config_dict.get("quantization_config")
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+        if str(method).lower() in ("awq", "gptq"):
+            config_dict = dict(config_dict)
+            add_older_names(config_dict)
+        return original(cls, config_dict, **kwargs)
+
+    return from_dict

@@ -1,0 +1,191 @@
+"""The grouped kernel against a float64 loop over the experts, and the cases in which it must stand back."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+
+from compat_patches.kernels import launch
+from compat_patches.kernels.layouts import Layout
+from compat_patches.layers.experts import Experts, GatedExpert
+from compat_patches.layers.grouped import grouped_call
+from compat_patches.layers.module import QuantizedLinear
+from tests.oracle import TOLERANCE, random_weight, relative_error
+
+HIDDEN, INNER = 128, 96
+KINDS = {
+    "awq": ("awq", {}),
+    "awq-bf16": ("awq", {"dtype": torch.bfloat16}),
+    "gptq": ("gptq", {}),
+    "gptq-act-order": ("gptq", {"act_order": True}),
+    "gptq-3-bits-v2": ("gptq", {"bits": 3, "v2": True}),
+}
+
+
+def block(kind, device, count=5, hidden=HIDDEN, inner=INNER, bias=False):
+    """Each layer keeps its exact weight as `exact`."""
+    format, options = KINDS[kind]
+
+    def layer(k, n):
+        weight = random_weight(format, k, n, 32, device=device, **options)
+        offset = torch.randn(n).to(weight.scales) * 0.1 if bias else None
+        made = QuantizedLinear(Layout(*weight.layout), *weight[1:5], offset)
+        made.exact = weight.dense
+        return made
+
+    def expert():
+        sizes = {"w1": (hidden, inner), "w3": (hidden, inner), "w2": (inner, hidden)}
+        return GatedExpert({name: layer(*size) for name, size in sizes.items()}, torch.nn.SiLU())
+
+    return Experts(expert() for _ in range(count))
+
+
+def routed(experts, tokens, top_k=2):
+    first = experts[0].w1
+    x = torch.randn(tokens, first.in_features).to(first.scales)
+    shares, chosen = torch.randn(tokens, len(experts), device=x.device).softmax(-1).topk(top_k)
+    return x, chosen, shares
+
+
+def exact(experts, x, chosen, shares):
+    def apply(layer, rows):
+        return rows @ layer.exact + (0 if layer.bias is None else layer.bias.double())
+
+    total = torch.zeros_like(x, dtype=torch.float64)
+    for number, expert in enumerate(experts):
+        inner = torch.nn.functional.silu(apply(expert.w1, x.double())) * apply(expert.w3, x.double())
+        total += apply(expert.w2, inner) * (shares * (chosen == number)).sum(-1, keepdim=True)
+    return total
+
+
+def grouped(experts, x, chosen, shares):
+    run = grouped_call(experts, x, chosen.shape[1], [shares])
+    return run and run(x, chosen, shares)
+
+
+def assert_right(experts, *routing, run=grouped):
+    got = run(experts, *routing)
+    assert got.dtype == routing[0].dtype
+    assert relative_error(got, exact(experts, *routing)) < 2 * TOLERANCE[got.dtype]  # three products, each rounded
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_and_token_count(kind, device):
+    experts = block(kind, device, bias=kind == "gptq")
+    for tokens in (1, 2, 9, 70, 300, 1500) if device == "cuda" else (1, 9, 70) if kind == "awq" else (1, 9):
+        assert_right(experts, *routed(experts, tokens))
+
+
+def test_lopsided_routing_and_slots_that_choose_no_expert(device):
+    experts = block("awq", device)
+    for tokens in (1, 40):
+        x, chosen, shares = routed(experts, tokens)
+        chosen[:, 0], chosen[::2, 1] = 3, len(experts)
+        assert_right(experts, x, chosen, shares)
+
+
+def test_split_sums_and_inputs_that_are_not_contiguous(device):
+    experts = block("gptq", device, count=2, hidden=1056, inner=32)
+    x, chosen, shares = routed(experts, 2)
+    assert_right(experts, x.T.contiguous().T, chosen.int(), shares.double().T.contiguous().T)
+
+
+def test_the_number_of_launches_does_not_depend_on_the_experts(device, monkeypatch):
+    launches, original = [], launch.Program.launch
+    monkeypatch.setattr(launch.Program, "launch", lambda *args: launches.append(1) or original(*args))
+    for count in (2, 7):
+        experts = block("awq", device, count)
+        launches.clear()
+        grouped(experts, *routed(experts, 8))
+        assert len(launches) == 4
+
+
+def test_moved_swapped_and_reloaded_weights_are_followed(device):
+    experts, other = block("gptq", device), block("gptq-act-order", device)
+    routing = routed(experts, 3, top_k=5)
+    assert_right(experts, *routing)
+    experts[1].w1.scales = experts[1].w1.scales * 2
+    experts[1].w1.exact = experts[1].w1.exact * 2
+    assert_right(experts, *routing)
+    experts[2] = copy.deepcopy(other[0])
+    assert_right(experts, *routing)
+    assert_right(copy.deepcopy(experts), *routing)
+    experts.load_state_dict(other.state_dict())
+    assert_right(other, *routing, run=lambda _, *routing: grouped(experts, *routing))
+
+
+def test_nothing_keeps_a_replaced_expert_alive(device):
+    experts = block("awq", device)
+    grouped(experts, *routed(experts, 1))
+    first, last = weakref.ref(experts[0].w1.qweight), weakref.ref(experts[-1].w1.qweight)
+    del experts[0]
+    gc.collect()
+    assert first() is None
+    grouped(experts, *routed(experts, 1))
+    del experts
+    gc.collect()
+    assert last() is None
+
+
+def hook(experts, x, shares):
+    experts[3].w2.register_forward_hook(lambda *_: None)
+
+
+def wrap(experts, x, shares):
+    experts[3].w3 = torch.nn.Sequential(experts[3].w3)
+
+
+def override(experts, x, shares):
+    experts[3].w1.forward = experts[3].w1.forward
+
+
+def learnt_activation(experts, x, shares):
+    for expert in experts:
+        expert.act_fn = torch.nn.PReLU().to(x)
+
+
+def input_gradient(experts, x, shares):
+    x.requires_grad_()
+
+
+def router_gradient(experts, x, shares):
+    shares.requires_grad_()
+
+
+@pytest.mark.parametrize("change", [hook, wrap, override, learnt_activation, input_gradient, router_gradient])
+def test_the_kernel_stands_back(change, device):
+    experts = block("awq", device)
+    x, chosen, shares = routed(experts, 1)
+    assert grouped(experts, x, chosen, shares) is not None
+    change(experts, x, shares)
+    assert grouped(experts, x, chosen, shares) is None
+
+
+def test_the_loop_gives_the_same(device):
+    experts = block("gptq", device)
+    assert_right(experts, *routed(experts, 9), run=lambda experts, *routing: experts(*routing))
+
+
+def test_tensors_whose_shapes_disagree_are_named(device):
+    experts = block("awq", device)
+    experts[2].w2.scales = experts[2].w2.scales[:1]
+    with pytest.raises(ValueError, match="scales has shape"):
+        grouped(experts, *routed(experts, 1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 16, 512])
+def test_a_captured_call_follows_new_routing_with_the_same_bits(tokens):
+    experts = block("awq", "cuda", count=24, hidden=2048, inner=1408)
+    routing, graph = routed(experts, tokens, top_k=4), torch.cuda.CUDAGraph()
+    grouped(experts, *routing)
+    with torch.cuda.graph(graph):  # which fails on any synchronisation
+        out = grouped(experts, *routing)
+    for _ in range(5):
+        for captured, new in zip(routing, routed(experts, tokens, top_k=4)):
+            captured.copy_(new)
+        graph.replay()
+        assert torch.equal(out, grouped(experts, *routing))
+    assert_right(experts, *routing)
