@@ -9,6 +9,7 @@ PATCHES = (
         fixes={
             "peft.tuners.lora.gptq": "quantized_lora:accept_layers",
             "peft.tuners.tuners_utils": "quantized_lora:count_as_linear",
+            "peft.utils.transformers_weight_conversion": "quantized_lora:keep_targets",
         },
         probe=".probes.loading:quantized_lora",
         errors=(

@@ -51,6 +51,19 @@ def count_as_linear(module: ModuleType, editor: Editor) -> None:
     editor.wrap("_maybe_include_all_linear_layers", with_packed_layers, ("peft_config", "model"))
 
 
+def keep_targets(module: ModuleType, editor: Editor) -> None:
+    """PEFT turns the names of experts' layers into those of fused parameters, which a quantized model lacks."""
+
+    def unless_packed(original: Function) -> Function:
+        def convert(peft_config: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+            if not any(map(_is_packed, model.modules())):
+                original(peft_config, model, *args, **kwargs)
+
+        return convert
+
+    editor.wrap("convert_peft_config_for_transformers", unless_packed, ("peft_config", "model"))
+
+
 def _is_packed(layer: Any) -> bool:
     is_linear = "Linear" in type(layer).__name__  # a router can be packed too
     return is_linear and type(layer).__module__.startswith(_LIBRARIES) and hasattr(layer, "qweight")

@@ -108,3 +108,19 @@ def logit_error(got: Tensor, expected: Tensor) -> float:
 def assert_logits(got: Tensor, expected: Tensor, whose: str, limit: float = 0.02) -> None:
     error = logit_error(got, expected)
     assert error < limit, f"the logits of {whose} are off by {error:.1%}"
+
+
+def tiny_tokenizer() -> Any:
+    """One token for each printable character."""
+    from tokenizers import Tokenizer, decoders, models
+
+    vocabulary = {token: number for number, token in enumerate(["<pad>", "<s>", "</s>", *map(chr, range(2, 127))])}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.decoder = decoders.Fuse()
+    return transformers.PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
+        tokenizer_object=tokenizer,
+        pad_token="<pad>",
+        bos_token="<s>",
+        eos_token="</s>",
+        model_input_names=["input_ids", "attention_mask"],
+    )

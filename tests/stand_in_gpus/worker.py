@@ -29,6 +29,8 @@ def on_stand_in_gpus(test):
 
     @functools.wraps(test)
     def forwarded(**parameters):
+        if torch.cuda.is_available():
+            pytest.skip("the stub driver cannot take the place of a real one")
         if _worker().poll() is not None:
             _worker.cache_clear()
         worker = _worker()
