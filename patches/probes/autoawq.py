@@ -7,7 +7,7 @@ import torch
 
 from compat_patches.record import CannotCheck
 
-from .conditions import Extension, assert_close, gpus, upstream, without
+from .conditions import Extension, assert_close, best_device, gpus, upstream, without
 from .tiny import GROUP_SIZE, quantize
 
 K, N = 256, 128
@@ -54,7 +54,7 @@ def fast_kernel() -> None:
     """On a GPU upstream misreads the last token of each sequence. On the CPU it does not run."""
     if not _has_triton_kernels():
         return
-    device = "cuda:0" if torch.cuda.is_available() else "cpu"
+    device = best_device()
     if device != "cpu" and upstream("awq.modules.linear.gemm").awq_ext is not None:
         raise CannotCheck("awq_ext serves these layers here")
     (layer, dense), hidden = _gemm_layer(), torch.randn(3, 5, K).half()

@@ -49,6 +49,15 @@ def gpus(count: int, launching: bool = False) -> Iterator[bool]:
             yield False
 
 
+def hide_gpus() -> None:
+    """Call it before anything asks torch about them."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def best_device() -> str:
+    return "cuda:0" if torch.cuda.is_available() else "cpu"
+
+
 class Extension:
     """Takes the place of a compiled extension, and notes how any of its functions is called."""
 
@@ -67,6 +76,18 @@ class Extension:
         self.current_devices.append(torch.cuda.current_device())
         self.rows.append(x.shape[:-1].numel())
         return x.new_zeros(*x.shape[:-1], self._out_features)
+
+
+@contextmanager
+def refusal(naming: str, of: str) -> Iterator[None]:
+    try:
+        yield
+    except CannotCheck:
+        raise
+    except Exception as error:
+        assert naming in str(error), f"{of} ends in an error that does not name {naming}: {error!r}"
+    else:
+        raise AssertionError(f"{of} is not refused")
 
 
 def assert_close(got: torch.Tensor, want: torch.Tensor, what: str) -> None:

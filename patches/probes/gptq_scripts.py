@@ -1,7 +1,117 @@
+"""Probes that go through auto-gptq's own model class, as a user's script does."""
+
 from __future__ import annotations
 
 import importlib
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compat_patches.record import CannotCheck
+
+from .conditions import best_device, gpus, hide_gpus, refusal, upstream
+from .tiny import GROUP_SIZE, TOKENS, assert_logits, logits, save_tiny_model, tiny_model, write_checkpoint
+
+_ROUNDING_NOISE = 0.4  # random weights have no redundancy, so four bits cost them far more than a trained model
 
 
 def moved_names() -> None:
     importlib.import_module("auto_gptq")
+
+
+def hub_options() -> None:
+    _load_dense(save_tiny_model())
+
+
+def torch_init() -> None:
+    before, folder = tiny_model().state_dict(), Path(tempfile.mkdtemp())
+    write_checkpoint(folder, "gptq")
+    _load_quantized(folder, inject_fused_attention=False)
+    assert torch.nn.init.normal_(torch.zeros(8)) is not None, "torch.nn.init.normal_ does nothing"
+    after = tiny_model().state_dict()
+    assert all(map(torch.equal, before.values(), after.values())), "the same seed now gives another model"
+
+
+def cpu() -> None:
+    hide_gpus()
+    model = _quantized_like_the_original("llama")
+    assert model.generate(input_ids=TOKENS, min_new_tokens=2, max_new_tokens=2).shape[1] == TOKENS.shape[1] + 2
+
+
+def checks() -> None:
+    model = _load_dense(save_tiny_model(), group_size=48)
+    with refusal("q_proj", of="a group size that divides no layer"):
+        _quantize(model)
+
+
+def calibration() -> None:
+    _quantized_like_the_original("qwen2")
+    # One token reaches two of the eight experts.
+    _quantized_like_the_original("mixtral", torch.full_like(TOKENS, 5), num_local_experts=8, num_hidden_layers=1)
+    
+
+def new_models() -> None:
+    model = _quantized_like_the_original("qwen2_moe", num_hidden_layers=1)
+    packed = [name for name in model.model.state_dict() if ".experts." in name and name.endswith(".qweight")]
+    assert len(packed) == 12, f"{len(packed)} of the experts' 12 layers are quantized"
+
+
+def offload() -> None:
+    if torch.cuda.is_available():
+        model = _load_dense(save_tiny_model(num_hidden_layers=4), max_memory={0: "300KB", "cpu": "1GB"})
+        _quantize(model)
+        assert model.model(TOKENS.cuda()).logits.isfinite().all(), "the logits are not finite"
+        return
+    dispatch, model = upstream("auto_gptq.modeling._utils").simple_dispatch_model, tiny_model()
+    if not hasattr(model.model, "rotary_emb"):
+        raise CannotCheck("needs a GPU")
+    expected, places = logits(model), {f"model.{name}": "cpu" for name, _ in model.model.named_children()}
+    del places["model.layers"]
+    with gpus(1), torch.no_grad():
+        dispatch(model, {**places, "model.layers.0": "cuda:0", "model.layers.1": "cpu", "lm_head": "cuda:0"})
+        got = model(TOKENS.to("cuda:0")).logits.cpu()
+    assert_logits(got, expected, "the offloaded model")
+
+
+def saving() -> None:
+    model = _load_dense(save_tiny_model("mixtral", num_local_experts=8, num_hidden_layers=1, rope_theta=5e5))
+    _quantize(model)
+    folder = Path(tempfile.mkdtemp())
+    model.save_quantized(str(folder))
+    config = json.loads((folder / "config.json").read_bytes())
+    assert config.get("rope_theta") == 5e5, "config.json lacks rope_theta, for which transformers 4 takes its default"
+    assert "modules_in_block_to_quantize" in config["quantization_config"], "config.json calls the router quantized"
+
+
+def fusing() -> None:
+    folder = Path(tempfile.mkdtemp())
+    expected = write_checkpoint(folder, "gptq")
+    assert_logits(logits(_load_quantized(folder, inject_fused_attention=True).model), expected, "the fused model")
+
+
+def _load_dense(folder: str, group_size: int = GROUP_SIZE, **options: Any) -> Any:
+    auto_gptq = upstream("auto_gptq")
+    settings = auto_gptq.BaseQuantizeConfig(bits=4, group_size=group_size, desc_act=False, damp_percent=0.1)
+    return auto_gptq.AutoGPTQForCausalLM.from_pretrained(folder, settings, **options)
+
+
+def _load_quantized(folder: Path, **options: Any) -> Any:
+    (folder / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": GROUP_SIZE, "desc_act": False}))
+    load = upstream("auto_gptq").AutoGPTQForCausalLM.from_quantized
+    return load(str(folder), device=best_device(), model_basename="model", disable_exllamav2=True, **options)
+
+
+def _quantize(model: Any, tokens: Tensor = TOKENS) -> None:
+    model.quantize([{"input_ids": row, "attention_mask": [1] * len(row)} for row in tokens.tolist()], batch_size=2)
+
+
+def _quantized_like_the_original(family: str, tokens: Tensor = TOKENS, **settings: Any) -> Any:
+    model = _load_dense(save_tiny_model(family, **settings))
+    expected = logits(model.model)
+    _quantize(model, tokens)
+    assert_logits(logits(model.model), expected, f"the quantized {family} model", _ROUNDING_NOISE)
+    return model

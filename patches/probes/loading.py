@@ -9,10 +9,8 @@ import torch
 
 from compat_patches.record import CannotCheck
 
-from .conditions import upstream, without
+from .conditions import best_device, upstream, without
 from .tiny import TOKENS, assert_logits, logits, write_checkpoint
-
-_DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
 
 
 def load_quantized() -> None:
@@ -35,7 +33,8 @@ def newer_config() -> None:
 def quantized_lora() -> None:
     peft, model = upstream("peft"), _packed_model("llama")
     model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=["q_proj"]))
-    model(TOKENS.to(_DEVICE), labels=TOKENS.to(_DEVICE)).loss.backward()
+    tokens = TOKENS.to(best_device())
+    model(tokens, labels=tokens).loss.backward()
     assert all(p.grad.any() for name, p in model.named_parameters() if "lora_B" in name), "an adapter has no gradient"
 
 
@@ -43,7 +42,7 @@ def grouped_experts() -> None:
     from compat_patches.kernels.cards import Card, card_of
     from compat_patches.layers.module import QuantizedLinear
 
-    if not isinstance(card := card_of(torch.device(_DEVICE)), Card):
+    if not isinstance(card := card_of(torch.device(best_device())), Card):
         raise CannotCheck(f"our Triton kernels do not run, because {card}")
     folder, calls, forward = Path(tempfile.mkdtemp()), [], QuantizedLinear.forward
     expected = write_checkpoint(folder, "awq", "mixtral")
@@ -74,5 +73,5 @@ def _load_with_ours(folder: Path) -> Any:
 
 def _load(folder: Path) -> Any:
     return upstream("transformers").AutoModelForCausalLM.from_pretrained(
-        folder, torch_dtype=torch.float16, device_map=_DEVICE
+        folder, torch_dtype=torch.float16, device_map=best_device()
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +71,8 @@ def write_checkpoint(folder: Path, method: str = "awq", family: str = "llama", *
     save_file(packed, weights, {"format": "pt"})
     config = json.loads((folder / "config.json").read_bytes())
     config["quantization_config"] = {"quant_method": method, "bits": 4, "group_size": GROUP_SIZE}
+    if method == "awq":
+        config["quantization_config"].update(version="gemm", zero_point=True)
     (folder / "config.json").write_text(json.dumps(config))
     return expected
 
@@ -124,3 +127,11 @@ def tiny_tokenizer() -> Any:
         eos_token="</s>",
         model_input_names=["input_ids", "attention_mask"],
     )
+
+
+def save_tiny_model(family: str = "llama", **settings: Any) -> str:
+    """Returns its folder. A few channels are much louder than the rest, as in a real model, so AWQ has work to do."""
+    model, folder = tiny_model(family, **settings), tempfile.mkdtemp()
+    model.get_input_embeddings().weight.data[:, ::8] *= 10
+    model.half().save_pretrained(folder)
+    return folder
