@@ -70,6 +70,8 @@ def _failure(patch: Patch, error: Exception) -> Run:
         return Run(DECLINED, "torch is not installed")
     if not known and "out of memory" in str(error):
         return Run(DECLINED, "the GPU is out of memory")
+    if not known and "not implemented for 'Half'" in str(error):
+        return Run(DECLINED, "needs a GPU, or a torch with float16 on the CPU")
     message = str(error).strip().partition("\n")[0] or traceback.extract_tb(error.__traceback__)[-1].line
     return Run(FAULT if known else ERROR, f"{type(error).__name__}: {message}", traceback=text)
 

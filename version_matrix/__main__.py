@@ -74,7 +74,9 @@ def _on_stack(name: str, patterns: list[str]) -> results.Row:
     about = (STACKS / f"{name}.txt").read_text(encoding="utf-8").partition("\n")[0].lstrip("# ")
     with tempfile.TemporaryDirectory() as afresh:
         variables = {**os.environ, "VENVS": afresh} if name == NEWEST else None
-        built = subprocess.run([ROOT / "scripts" / "environment", name], env=variables, stdout=subprocess.PIPE, text=True)
+        built = subprocess.run(
+            [ROOT / "scripts" / "environment", name], env=variables, stdout=subprocess.PIPE, text=True
+        )
         if built.returncode:
             raise Unmeasured("the stack could not be built")
         return _measure(f"{built.stdout.strip()}/bin/python", about, patterns)

@@ -55,8 +55,8 @@ In a checkout, after `pip install -e .`:
 
 | Command | What it does |
 |---|---|
-| `python -m version_matrix` | Builds every pinned stack with uv, runs every probe, and rewrites the results and this page. |
-| `python -m version_matrix STACK --patches 'autoawq.*'` | The same for some stacks or patches. Other results are kept. |
+| `python -m version_matrix` | Builds each stack with uv, runs the probes, and rewrites the results and this page. |
+| `python -m version_matrix STACK --patches 'autoawq.*'` | The same for some stacks or patches. Other results stay. |
 | `python -m version_matrix newest` | Installs the newest releases afresh. A weekly workflow runs this. |
 | `python -m version_matrix --here NAME ABOUT` | Records the current interpreter and its GPUs as a stack. |
 | `python -m version_matrix --pages` | Only rewrites this page and the [catalogue](patches.md). |
@@ -95,7 +95,10 @@ def _entry(patch: Patch) -> str:
 def _compatibility(patches: list[Patch], rows: dict[str, Row]) -> list[str]:
     rows = dict(sorted(rows.items(), key=lambda item: _oldest_first(*item)))
     cells = [
-        [f"[{patch.id}](patches.md#{patch.id.replace('.', '')})", *(_cell(r.patches.get(patch.id)) for r in rows.values())]
+        [
+            f"[{patch.id}](patches.md#{patch.id.replace('.', '')})",
+            *(_cell(r.patches.get(patch.id)) for r in rows.values()),
+        ]
         for patch in patches
     ]
     releases = [

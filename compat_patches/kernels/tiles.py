@@ -49,9 +49,9 @@ def fused_tiles(layout: Layout, act_order: bool, card: Card) -> tuple[Tile, ...]
 
 
 def _gathering_tile(layout: Layout) -> Tile:
-    """A warp takes one row of `qweight`, and a thread the columns of one word of zeros."""
+    """A thread takes one row of `qweight`, and the columns of one word of zeros."""
     fields, warps = 32 // layout.bits, 8
-    return Tile(1, 32 * fields, warps * fields, warps, stages=1, resident=4)
+    return Tile(1, 16 * fields, 2 * warps * fields, warps, stages=1)
 
 
 def _hqq_tiles(layout: Layout) -> tuple[Tile, ...]:
@@ -59,7 +59,8 @@ def _hqq_tiles(layout: Layout) -> tuple[Tile, ...]:
     narrow = Tile(8, 128, 64, 2, 4, adjacent=slots, resident=4)
     if layout.bits == 3:
         return narrow, narrow._replace(rows=16), Tile(64, 128, 64, 4, 2, adjacent=slots)
-    return narrow, Tile(16, 128, 128, 4, 3, adjacent=slots), Tile(64, 128, 64, 4, 3, adjacent=slots)
+    middle = Tile(16, 64, 128, 2, 3, adjacent=slots) if layout.bits == 2 else Tile(16, 128, 128, 4, 3, adjacent=slots)
+    return narrow, middle, Tile(64, 128, 64, 4, 3, adjacent=slots)
 
 
 def choose_tile(tiles: tuple[Tile, ...], rows: int, card: Card) -> Tile | None:

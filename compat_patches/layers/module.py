@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
@@ -52,7 +51,13 @@ class PackedModule(nn.Module):
             tensor = getattr(self, name)
             return pad(tensor, [edge for to, size in zip(shapes[name], tensor.shape) for edge in (to - size, 0)][::-1])
 
-        return layout, grown("qweight"), grown("scales"), grown("qzeros"), None if self.g_idx is None else grown("g_idx")
+        return (
+            layout,
+            grown("qweight"),
+            grown("scales"),
+            grown("qzeros"),
+            None if self.g_idx is None else grown("g_idx"),
+        )
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         if self.g_idx is not None:
@@ -81,6 +86,7 @@ class QuantizedLinear(PackedModule):
         self.hold(layout, qweight, scales, qzeros, g_idx)
         self.register_buffer("bias", bias)
         self.in_features, self.out_features, self.bias_is_zero = layout.in_features, layout.out_features, False
+        self.infeatures, self.outfeatures = self.in_features, self.out_features  # what PEFT reads before 0.13
         self._fits_kernels = layout.format != "gptq" or not (self.in_features | self.out_features) % _GPTQ_UNIT
 
     def packed_weight(self) -> Packed | None:

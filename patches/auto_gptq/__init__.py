@@ -100,7 +100,7 @@ PATCHES = (
     Patch(
         id="auto-gptq.saving",
         symptom="A saved model is silently wrong on transformers 4, or its routers are taken to be quantized.",
-        cause="transformers 5 writes settings under names that 4 ignores, and the config does not list the packed layers.",
+        cause="transformers 5 writes settings under names that 4 ignores, and the config lists no packed layers.",
         upstream=_MODEL_SOURCE,
         fixes={_MODEL: "saving:install"},
         probe=".probes.gptq_scripts:saving",

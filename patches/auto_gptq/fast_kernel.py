@@ -23,15 +23,15 @@ def replace_layer(module: ModuleType, editor: Editor) -> None:
         raise Unrecognised(f"{module.__name__} has no QuantLinear with a QUANT_TYPE")
     extension_serves = _has_extension(module) and editor.kernels == "auto"
     take_over(editor, extension_serves)
-    if not extension_serves or layer_class.QUANT_TYPE.startswith("cuda"):
-        wanted = _would_fall_back if extension_serves else lambda layer, x: True
-        editor.add("QuantLinear.packed_weight", serve(editor, layer_class, wanted))
+    left_to_us = _would_fall_back if layer_class.QUANT_TYPE.startswith("cuda") else _would_fail
+    wanted = left_to_us if extension_serves else lambda layer, x: True
+    editor.add("QuantLinear.packed_weight", serve(editor, layer_class, wanted))
     if layer_class.QUANT_TYPE.startswith("triton") and hasattr(layer_class, "warmup"):
         editor.wrap("QuantLinear.warmup", _nothing_to_tune)
 
 
 def set_up_without_extension(module: ModuleType, editor: Editor) -> None:
-    """`autogptq_post_init` imports the extension for any exllama layer that it finds, so it must find none."""
+    """`autogptq_post_init` imports the extension for any exllama layer that it finds, so it must find none of ours."""
     take_over(editor)
 
     def model_post_init(original: Function) -> Function:
@@ -40,7 +40,7 @@ def set_up_without_extension(module: ModuleType, editor: Editor) -> None:
                 layer
                 for layer in model.modules()
                 if type(layer).__module__.startswith("auto_gptq.nn_modules.qlinear.qlinear_exllama")
-                and not _has_extension(sys.modules[type(layer).__module__])
+                and not (layer.qweight.is_cuda and _has_extension(sys.modules[type(layer).__module__]))
             ]
             for layer in hidden:
                 layer.QUANT_TYPE = None
@@ -68,6 +68,11 @@ def _would_fall_back(layer: Any, x: Tensor | None) -> bool:
     if not layer.autogptq_cuda_available or not layer.qweight.is_cuda:
         return True
     return isinstance(x, Tensor) and 0 < layer.kernel_switch_threshold <= math.prod(x.shape[:-1])
+
+
+def _would_fail(layer: Any, x: Tensor | None) -> bool:
+    """exllama cannot run on the CPU, or before its set-up, which `quantize` leaves out. `serve` spares the rest."""
+    return not layer.qweight.is_cuda or x is not None
 
 
 def _nothing_to_tune(original: Function) -> Function:

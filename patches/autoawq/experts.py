@@ -81,7 +81,8 @@ def _hearing_from_every_expert(original: Function) -> Function:
 @contextmanager
 def _calling_idle_experts(block: Any) -> Iterator[None]:
     """On leaving, gives a sample of the block's tokens to each expert that the router has given none."""
-    idle, samples = list(block.experts), []
+    idle = list(block.experts)
+    samples: list[Tensor] = []
 
     def note_expert(expert: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         if inputs[0].numel() and expert in idle:

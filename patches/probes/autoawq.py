@@ -52,10 +52,8 @@ def empty_input() -> None:
 
 def fast_kernel() -> None:
     """On a GPU upstream misreads the last token of each sequence. On the CPU it does not run."""
-    if not _has_triton_kernels():
-        return
     device = best_device()
-    if device != "cpu" and upstream("awq.modules.linear.gemm").awq_ext is not None:
+    if device != "cpu" and getattr(upstream("awq.modules.linear.gemm"), "awq_ext", None) is not None:
         raise CannotCheck("awq_ext serves these layers here")
     (layer, dense), hidden = _gemm_layer(), torch.randn(3, 5, K).half()
     out = layer.to(device)(hidden.to(device)[:, -1:])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import json
 import sys
 import tempfile
@@ -16,11 +17,12 @@ from torch import Tensor
 
 from compat_patches.editor import unpatched
 from compat_patches.probing_run import note_stand_in
+from compat_patches.record import CannotCheck
 
 from .conditions import hide_gpus, refusal, upstream
 from .tiny import GROUP_SIZE, TOKENS, assert_logits, logits, save_tiny_model, tiny_tokenizer, write_checkpoint
 
-_RESCALE_ONLY = {"export_compatible": True, "apply_clip": False}
+_RESCALE_ONLY: dict[str, Any] = {"export_compatible": True, "apply_clip": False}
 
 
 def moved_names() -> None:
@@ -40,11 +42,11 @@ def cpu() -> None:
 
 
 def checks() -> None:
-    folder = save_tiny_model()
+    first, second = (_auto().from_pretrained(save_tiny_model()) for _ in range(2))
     with refusal("q_proj", of="a group size that divides no layer"):
-        _quantize(_auto().from_pretrained(folder), group_size=48)
+        _quantize(first, group_size=48)
     with refusal("quantize()", of="saving a model that is not quantized"):
-        _auto().from_pretrained(folder).save_quantized(tempfile.mkdtemp())
+        second.save_quantized(tempfile.mkdtemp())
 
 
 def calibration() -> None:
@@ -83,7 +85,7 @@ def saving() -> None:
 def fusing() -> None:
     _stand_in_for_fused_kernels()
     scaled, plain = Path(tempfile.mkdtemp()), Path(tempfile.mkdtemp())
-    expected = write_checkpoint(scaled, rope_scaling={"rope_type": "linear", "type": "linear", "factor": 8.0})
+    expected = write_checkpoint(scaled, rope_scaling={"type": "linear", "factor": 8.0})
     assert_logits(logits(_auto().from_quantized(str(scaled)).model), expected, "a model with rope_scaling")
 
     expected, model = write_checkpoint(plain), _auto().from_quantized(str(plain)).model
@@ -94,6 +96,8 @@ def fusing() -> None:
 
 
 def _auto() -> Any:
+    if "max_calib_seq_len" not in inspect.signature(upstream("awq.models.base").BaseAWQForCausalLM.quantize).parameters:
+        raise CannotCheck("the probe needs the calibration options of autoawq 0.2.6")
     return upstream("awq").AutoAWQForCausalLM
 
 

@@ -45,7 +45,7 @@ def gpus(count: int, launching: bool = False) -> Iterator[bool]:
     with placement.two_devices():
         if launching:
             driver.install(tempfile.mkdtemp())
-        with placement.Placement():
+        with placement.labelled_indexing(), placement.Placement():
             yield False
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import json
 import tempfile
 from pathlib import Path
@@ -52,7 +53,7 @@ def calibration() -> None:
     _quantized_like_the_original("qwen2")
     # One token reaches two of the eight experts.
     _quantized_like_the_original("mixtral", torch.full_like(TOKENS, 5), num_local_experts=8, num_hidden_layers=1)
-    
+
 
 def new_models() -> None:
     model = _quantized_like_the_original("qwen2_moe", num_hidden_layers=1)
@@ -61,20 +62,19 @@ def new_models() -> None:
 
 
 def offload() -> None:
-    if torch.cuda.is_available():
-        model = _load_dense(save_tiny_model(num_hidden_layers=4), max_memory={0: "300KB", "cpu": "1GB"})
-        _quantize(model)
-        assert model.model(TOKENS.cuda()).logits.isfinite().all(), "the logits are not finite"
-        return
-    dispatch, model = upstream("auto_gptq.modeling._utils").simple_dispatch_model, tiny_model()
-    if not hasattr(model.model, "rotary_emb"):
-        raise CannotCheck("needs a GPU")
-    expected, places = logits(model), {f"model.{name}": "cpu" for name, _ in model.model.named_children()}
-    del places["model.layers"]
-    with gpus(1), torch.no_grad():
-        dispatch(model, {**places, "model.layers.0": "cuda:0", "model.layers.1": "cpu", "lm_head": "cuda:0"})
-        got = model(TOKENS.to("cuda:0")).logits.cpu()
-    assert_logits(got, expected, "the offloaded model")
+    accelerate, model = upstream("accelerate"), _load_dense(save_tiny_model())
+    expected, parts = logits(model.model), [f"model.{name}" for name, _ in model.model.model.named_children()]
+    places = {name: "cpu" for name in [*parts, "model.layers.1"] if name != "model.layers"}
+    places.update(dict.fromkeys(("model.embed_tokens", "model.layers.0", "lm_head"), "cuda:0"))
+    with gpus(1) as real:
+        if real:
+            accelerate.dispatch_model(model.model, places)  # as `max_memory` does
+            _quantize(model)
+        elif "parameters" in inspect.getsource(accelerate.hooks.CpuOffload):
+            upstream("auto_gptq.modeling._utils").simple_dispatch_model(model.model, places)
+        else:
+            raise CannotCheck("needs a GPU")
+        assert_logits(logits(model.model), expected, "the offloaded model", _ROUNDING_NOISE)
 
 
 def saving() -> None:

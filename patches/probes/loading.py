@@ -14,6 +14,7 @@ from .tiny import TOKENS, assert_logits, logits, write_checkpoint
 
 
 def load_quantized() -> None:
+    upstream("transformers.quantizers")  # the interface that our loader goes through
     for method, family in (("awq", "llama"), ("gptq", "mixtral")):
         folder = Path(tempfile.mkdtemp())
         expected = write_checkpoint(folder, method, family)

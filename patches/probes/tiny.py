@@ -13,6 +13,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from compat_patches.record import CannotCheck
+
 GROUP_SIZE = 32
 TOKENS = torch.arange(3, 51).reshape(2, 24) * 7 % 120 + 3
 
@@ -42,6 +44,8 @@ _IN_A_LAYER = re.compile(r"\.\d+\..*\.weight$")
 
 def tiny_model(family: str = "llama", **settings: Any) -> Any:
     """A two-layer float32 causal model of this `model_type`. The same arguments give the same weights."""
+    if family not in transformers.CONFIG_MAPPING:
+        raise CannotCheck(f"this transformers has no {family}")
     usual = transformers.AutoConfig.for_model(family)
     known = {*vars(usual), *usual.attribute_map}
     sizes = {name: size for name, size in _SIZES.items() if name in known}

@@ -37,7 +37,7 @@ def moe_blocks(layer: nn.Module) -> dict[str, Any]:
 
 
 def recall_offloaded_weights(model: nn.Module) -> None:
-    """accelerate leaves placeholders where it has offloaded. The quantizers need the values, and do their own moving."""
+    """accelerate leaves placeholders where it has offloaded. The quantizers need the values, and move them."""
     if any(parameter.is_meta for parameter in model.parameters()):
         importlib.import_module("accelerate.hooks").remove_hook_from_module(model, recurse=True)
     for name, parameter in model.named_parameters():

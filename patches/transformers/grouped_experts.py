@@ -64,7 +64,7 @@ def _after_routing(loop: Function, attribute: str | None) -> Function:
 
     def run(self: Any, *args: Tensor, **kwargs: Tensor) -> Any:
         given = (*args, *(kwargs[name] for name in names[len(args) :] if name in kwargs))
-        if len(given) == 3 and is_eager(given[0]) and given[0].dim() == 2:
+        if len(given) == 3 and is_eager(given[0]) and given[0].dim() == 2 and given[1].shape == given[2].shape:
             x, chosen, shares = given
             grouped = grouped_call(getattr(self, attribute) if attribute else self, x, chosen.shape[-1], [shares])
             if grouped is not None:

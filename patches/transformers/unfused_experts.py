@@ -68,9 +68,13 @@ def adapt_conversions(model: nn.Module, conversions: list[Any]) -> list[Any]:
 
     moves = defaultdict(list)  # one pattern for all layers, since each is tried on every tensor
     for path, fused_path in unfused.items():
-        if path.split(".")[-2:] != fused_path.split(".")[-2:]:
+        if path.split(".")[-2:] == fused_path.split(".")[-2:]:
+            continue
+        if any(_renames(step, f"{path}.0.weight") for step in kept):
             layers, number, block, _ = fused_path.split(".")[-4:]
             moves[layers, block, path.split(".")[-2]].append(number)
+        else:  # transformers 5.0 renames the router alone, which can then simply keep its name
+            kept = [step for step in kept if not _renames(step, _router_beside(path))]
     for (layers, block, stored_block), numbers in moves.items():
         renaming = importlib.import_module("transformers.core_model_loading").WeightRenaming
         kept.append(renaming(rf"{layers}\.({'|'.join(numbers)})\.{block}\.", rf"{layers}.\1.{stored_block}."))
@@ -90,6 +94,14 @@ def _merges_into(step: Any, stack: str) -> bool:
     return per_expert and len(step.target_patterns) == 1 and re.search(f"{step.target_patterns[0]}$", stack) is not None
 
 
+def _renames(step: Any, key: str) -> bool:
+    return not hasattr(step, "operations") and step.rename_source_key(key)[0] != key
+
+
+def _router_beside(experts_path: str) -> str:
+    return f"{experts_path.rpartition('.')[0]}.gate.weight"
+
+
 def _stored_names(conversions: list[Any], stack: str) -> list[str]:
     """What a checkpoint calls the projections that go into this parameter, such as w1 and w3."""
     for step in conversions:
@@ -100,10 +112,10 @@ def _stored_names(conversions: list[Any], stack: str) -> list[str]:
 
 def _restore_block_name(model: nn.Module, path: str, renamings: list[Any]) -> None:
     """Registers the block under the checkpoint's name for it. The layer's code still finds it under the other."""
-    stored = f"{path}.0.weight"
+    stored = _router_beside(path)
     for renaming in renamings:
         stored = renaming.rename_source_key(stored)[0]
-    parts, stored_parts = path.split("."), stored.split(".")[:-2]
+    parts, stored_parts = path.split("."), stored.split(".")[: path.count(".") + 1]
     if len(parts) < 4 or parts[-4:-2] != stored_parts[-4:-2] or parts[-2] == stored_parts[-2]:
         return
     layer, name = model.get_submodule(".".join(parts[:-2])), parts[-2]

@@ -8,7 +8,13 @@ import torch
 from compat_patches.kernels.cards import Card, triton_release
 from compat_patches.kernels.layouts import Layout
 from compat_patches.kernels.tiles import fused_tiles
-from compat_patches.kernels.variants import ROUTE_VARIANT, combine_variant, dequantize_variant, gathering_variant, matmul_variant
+from compat_patches.kernels.variants import (
+    ROUTE_VARIANT,
+    combine_variant,
+    dequantize_variant,
+    gathering_variant,
+    matmul_variant,
+)
 from tests.processes import in_fresh_process
 
 SHARED_MEMORY = {70: 96 << 10, 75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}

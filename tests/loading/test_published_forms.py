@@ -48,7 +48,9 @@ def test_settings_in_any_file_and_spelling(checkpoint, file, settings):
         if file is None:
             config["quantization_config"] = settings
         else:  # as an editor on Windows saves it
-            (checkpoint.folder / file).write_bytes(json.dumps(settings, indent=1).replace("\n", "\r\n").encode("utf-8-sig"))
+            (checkpoint.folder / file).write_bytes(
+                json.dumps(settings, indent=1).replace("\n", "\r\n").encode("utf-8-sig")
+            )
     checkpoint.check()
 
 
@@ -74,12 +76,16 @@ def test_other_gptq_settings(options, tmp_path):
     checkpoint, exact = make(tmp_path, "gptq", num_hidden_layers=1), {}
     with checkpoint.editing_tensors() as tensors:
         for layer in [key.removesuffix(".qweight") for key in tensors if key.endswith(".qweight")]:
-            weight = random_weight("gptq", len(tensors[f"{layer}.g_idx"]), tensors[f"{layer}.scales"].shape[1], 32, **options)
+            weight = random_weight(
+                "gptq", len(tensors[f"{layer}.g_idx"]), tensors[f"{layer}.scales"].shape[1], 32, **options
+            )
             tensors.update(zip((f"{layer}.{name}" for name in ("qweight", "scales", "qzeros", "g_idx")), weight[1:5]))
             exact[layer] = weight.dense
     with checkpoint.editing_config() as config:
         packing = "gptq_v2" if "v2" in options else "gptq"
-        config["quantization_config"].update(bits=options["bits"], desc_act="act_order" in options, checkpoint_format=packing)
+        config["quantization_config"].update(
+            bits=options["bits"], desc_act="act_order" in options, checkpoint_format=packing
+        )
     model = checkpoint.load()
     for layer, dense in exact.items():
         got = model.get_submodule(layer)(torch.eye(len(dense), device=DEVICE).half())
@@ -140,7 +146,9 @@ def test_the_base_model_and_a_classifier(checkpoint):
     with torch.no_grad():
         want = checkpoint.load().model(TOKENS.to(DEVICE))[0]
         for kind in (transformers.AutoModel, transformers.AutoModelForSequenceClassification):
-            assert torch.equal(kind.from_pretrained(checkpoint.folder, **options).base_model(TOKENS.to(DEVICE))[0], want)
+            assert torch.equal(
+                kind.from_pretrained(checkpoint.folder, **options).base_model(TOKENS.to(DEVICE))[0], want
+            )
 
 
 def test_the_folder_is_only_read_and_the_report_names_the_route(checkpoint):

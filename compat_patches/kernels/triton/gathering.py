@@ -1,7 +1,7 @@
 """One row times an act-order GPTQ weight, without tensor cores.
 
 Here every k has its own row of scales and zeros, five times the bytes of its codes. The fused kernel
-stages those from L2. This one gives each warp one row of `qweight`, so that they are whole lines in L1.
+stages those from L2. This one gives half a warp one row of `qweight`, so that they are whole lines in L1.
 """
 
 import triton

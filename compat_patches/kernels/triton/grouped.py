@@ -47,7 +47,9 @@ def follow(table: tl.tensor, entry: tl.tensor) -> tl.tensor:
     return table + distance * (128 // table.dtype.element_ty.primitive_bitwidth)
 
 
-@triton.jit(do_not_specialize=["slots", "experts", "parts", "sharing", "routed", "splits", "has_bias", "N", "K", "groups"])
+@triton.jit(
+    do_not_specialize=["slots", "experts", "parts", "sharing", "routed", "splits", "has_bias", "N", "K", "groups"]
+)
 def grouped_kernel(
     x: tl.tensor, out: tl.tensor, scratch: tl.tensor, chosen: tl.tensor, routing: tl.tensor, qweight: tl.tensor,
     scales: tl.tensor, zeros: tl.tensor, g_idx: tl.tensor, bias: tl.tensor, slots: tl.tensor, experts: tl.tensor,

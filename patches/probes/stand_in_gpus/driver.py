@@ -19,7 +19,7 @@ from compat_patches.record import CannotCheck
 
 from .placement import current, owners
 
-_callbacks = []  # ctypes frees a callback that nothing refers to
+_callbacks: list[object] = []  # ctypes frees a callback that nothing refers to
 
 
 def install(folder: str, on_launch: Callable[[int, Any, Any], None] = lambda *launch: None) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -45,6 +45,14 @@ def two_devices(capability: tuple[int, int] = (8, 6)) -> AbstractContextManager[
         is_current_stream_capturing=lambda: False,
         synchronize=lambda device=None: None,
     )
+
+
+def labelled_indexing() -> AbstractContextManager[Any]:
+    """An old torch does not show indexing to a `Placement`, so a copy made that way would lose its label."""
+    if torch.__version__ >= "2.5":
+        return nullcontext()
+    index = Tensor.__getitem__
+    return mock.patch.object(Tensor, "__getitem__", lambda tensor, key: _place(index(tensor, key), tensor.device))
 
 
 class Placement(TorchFunctionMode):
@@ -113,6 +121,7 @@ def _storage(tensor: Tensor) -> StorageWeakRef:
 
 def _move(name: str, tensor: Tensor, args: Any, kwargs: dict[str, Any]) -> Tensor:
     copy = kwargs.pop("copy", False)
+    device: Any
     if name == "cpu":
         device, dtype = CPU, None
     elif name == "cuda":

@@ -128,7 +128,9 @@ def tolerating_missing_metadata() -> AbstractContextManager[None]:
         with safe_open(*args, **kwargs) as file:
             yield Overlay(file, metadata=lambda: {"format": "pt"})
 
-    return nullcontext() if is_at_least("transformers", "4.48") else substituted(modeling_utils, safe_open=open_as_torch)
+    return (
+        nullcontext() if is_at_least("transformers", "4.48") else substituted(modeling_utils, safe_open=open_as_torch)
+    )
 
 
 def packed_keys(keys: Collection[str]) -> list[str]:

@@ -17,7 +17,15 @@ import torch
 from compat_patches.editor import Function
 from compat_patches.messages import log
 
-from .checkpoint import Checkpoint, Source, open_checkpoint, packed_keys, read_keys, read_tensors, tolerating_missing_metadata
+from .checkpoint import (
+    Checkpoint,
+    Source,
+    open_checkpoint,
+    packed_keys,
+    read_keys,
+    read_tensors,
+    tolerating_missing_metadata,
+)
 from .checks import check_complete, check_fit
 from .names import names_in_model
 from .quantizer import PackedQuantizer
@@ -58,10 +66,12 @@ class Attempt:
             return load()
         if self.quantizer is None:
             self._check_upstream(model, files)
-        self._outcome = load()
+        outcome = load()
+        # transformers 5.0 returns one record. The others return a tuple, with the index of what is on disk in it.
+        self._outcome = outcome if isinstance(outcome, tuple) else (outcome, outcome.disk_offload_index)
         if self.quantizer is not None:
             self.quantizer.repair(model, next((part for part in self._outcome if isinstance(part, dict)), {}))
-        return self._outcome
+        return outcome
 
     def _check_upstream(self, model: Any, files: list[str]) -> None:
         method = getattr(model, "quantization_method", None)
@@ -135,7 +145,9 @@ def _holds_packed_layers(source: Source, settings: Settings) -> bool:
 
 def _load_with_ours(load: Function, source: Source, settings: Settings, reason: str) -> Any:
     options = dict(source.options)
-    if unsupported := settings.unsupported() or next((f"{key} is set" for key in _PARALLEL_OPTIONS if options.get(key)), ""):
+    if unsupported := settings.unsupported() or next(
+        (f"{key} is set" for key in _PARALLEL_OPTIONS if options.get(key)), ""
+    ):
         raise ValueError(
             f"Cannot load {source.name}: {unsupported}, which compat_patches does not support. "
             f"transformers' own loader cannot serve either: {reason}"
@@ -161,7 +173,9 @@ def _check_request(settings: Settings, checkpoint: Checkpoint, requested: dict[s
     if not packed_keys(checkpoint.tensors):
         raise ValueError(f"the config contradicts the tensors: it says {settings.method.upper()}, and none is packed")
     if requested and method_of(requested) != settings.method:
-        raise ValueError(f"it is quantized with {settings.method}, but quantization_config is for {method_of(requested)}")
+        raise ValueError(
+            f"it is quantized with {settings.method}, but quantization_config is for {method_of(requested)}"
+        )
 
 
 def _note(text: str) -> None:

@@ -49,7 +49,7 @@ class Settings:
 
     def layout(self, layer: str, in_features: int, out_features: int) -> Layout:
         rules = (self.values.get("dynamic") or {}).items()  # gptqmodel's settings for single layers
-        own = next((rule for pattern, rule in rules if re.match(pattern.removeprefix("+:"), layer)), {})
+        own: dict[str, Any] = next((rule for pattern, rule in rules if re.match(pattern.removeprefix("+:"), layer)), {})
         bits, group_size = (own.get(key, self.values[key]) for key in ("bits", "group_size"))
         if not isinstance(group_size, int) or (group_size < 1 and group_size != -1):
             raise ValueError(f"group_size is {group_size!r}, but must be a positive whole number or -1")
@@ -60,7 +60,7 @@ class Settings:
 def declared_in(config: Any) -> dict[str, Any]:
     """The settings in a model's config, or in the content of its config.json."""
     values = config if isinstance(config, Mapping) else vars(config)
-    declared = values.get("quantization_config")
+    declared: Any = values.get("quantization_config")
     if not declared and values.get("text_config"):
         return declared_in(values["text_config"])
     return _respelled(declared.to_dict() if hasattr(declared, "to_dict") else declared or {})
