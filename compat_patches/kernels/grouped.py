@@ -14,8 +14,8 @@ from .cards import Card
 from .launch import Program, load_all, scratch_for, stream_getter
 from .layouts import ceil_div, readable
 from .tiles import cheapest_tile, choose_splits, column_tiles, fused_tiles, scratch_floats
-from .triton.grouped import combine_kernel, grouped_kernel, route_kernel
-from .variants import COMBINE_COLUMNS, ROUTE_VARIANT, combine_variant, matmul_variant
+from .triton.grouped import combine_kernel, grouped_kernel, route_kernel, silu_kernel
+from .variants import ROUTE_VARIANT, ROW_STRETCH, combine_variant, matmul_variant, row_variant
 from .weight_table import Kind, WeightTable
 
 # Unpacking this many weights takes about as long as one turn of the Python loop over the experts.
@@ -26,7 +26,6 @@ class _Product(NamedTuple):
     program: Program
     grid: tuple[int, int, int]
     numbers: tuple[int, ...]
-    out_shape: tuple[int, ...]
     scratch: int
 
 
@@ -35,6 +34,7 @@ class _Schedule(NamedTuple):
     blocks: int
     inward: _Product
     outward: _Product
+    scratch: int
     loop_is_faster: bool
 
 
@@ -44,6 +44,7 @@ class GroupedPlan:
     def __init__(self, inward: Kind, outward: Kind, dtype: torch.dtype, device: torch.device, card: Card) -> None:
         self._inward, self._outward, self._card = inward, outward, card
         self._index = -1 if card.interpreted else device.index
+        self._may_need_switch = not card.interpreted and torch.cuda.device_count() > 1
         self._stream_of = stream_getter(card)
         self._schedule_for = functools.lru_cache(maxsize=256)(self._choose_schedule)
 
@@ -61,12 +62,13 @@ class GroupedPlan:
             for tile in tiles
         }
         self._route = Program(route_kernel, (torch.int64, torch.int32), ROUTE_VARIANT)
+        self._silu = Program(silu_kernel, (dtype,), row_variant(inward.layout))
         self._combine = {
             shares: Program(combine_kernel, (dtype, dtype, torch.int64, shares), combine_variant(outward.layout))
             for shares in (dtype, torch.float32)
         }
         with torch.cuda.device(self._index):
-            load_all([*self._products.values(), self._route, *self._combine.values()], card)
+            load_all([*self._products.values(), self._route, self._silu, *self._combine.values()], card)
 
     def loop_is_faster(self, tokens: int, top_k: int) -> bool:
         return self._schedule_for(tokens, top_k).loop_is_faster
@@ -75,35 +77,39 @@ class GroupedPlan:
         self,
         inward: WeightTable,
         outward: WeightTable,
-        act_fn: Callable[[Tensor], Tensor],
+        act_fn: Callable[[Tensor], Tensor] | None,
         x: Tensor,
         chosen: Tensor,
         shares: Tensor,
     ) -> Tensor:
-        """x is [tokens, hidden]; `chosen` and `shares` are [tokens, top_k]."""
-        tokens, top_k = chosen.shape
-        schedule, experts, width = self._schedule_for(tokens, top_k), self._inward.experts, x.shape[1]
-        chosen = readable(chosen.long())
+        """x is [tokens, hidden]; `chosen` and `shares` are [tokens, top_k]. An `act_fn` of None is SiLU."""
+        index = self._index
+        if self._may_need_switch and torch.cuda.current_device() != index:
+            with torch.cuda.device(index):
+                return self.run(inward, outward, act_fn, x, chosen, shares)
+        (tokens, top_k), experts = chosen.shape, self._inward.experts
+        slots, inner, width = tokens * top_k, self._inward.layout.out_features, self._outward.layout.out_features
+        rows, blocks, first, second, floats, _ = self._schedule_for(tokens, top_k)
+        x, chosen = readable(x), readable(chosen if chosen.dtype is torch.int64 else chosen.long())
         shares = readable(shares if shares.dtype in self._combine else shares.float())
-        with torch.cuda.device(self._index):
-            stream = self._stream_of(self._index)
-            if schedule.rows:
-                routing = chosen.new_empty(tokens * top_k + 3 * schedule.blocks, dtype=torch.int32)
-                self._route.launch((experts, 1, 1), stream, (chosen, routing), (tokens * top_k, experts, schedule.rows))
-            else:
-                routing = chosen.view(torch.int32)
+        stream = self._stream_of(index)
+        scratch = scratch_for(x, index, stream, floats, keep=True)
 
-            def multiply(product: _Product, table: WeightTable, rows: Tensor) -> Tensor:
-                out = x.new_empty(product.out_shape)
-                scratch = scratch_for(x, self._index, stream, product.scratch, keep=True)
-                tensors = (readable(rows), out, scratch, chosen, routing, *table.views)
-                product.program.launch(product.grid, stream, tensors, product.numbers)
-                return out
-
-            gate, up = multiply(schedule.inward, inward, x).unbind()
-            results = multiply(schedule.outward, outward, (act_fn(gate) * up).to(x.dtype))
-            out, grid = x.new_empty(tokens, width), (tokens, ceil_div(width, COMBINE_COLUMNS), 1)
-            self._combine[shares.dtype].launch(grid, stream, (results, out, chosen, shares), (top_k, experts, width))
+        routing = inward.views[0]  # any int32 will do where it is not read
+        if rows:
+            routing = routing.new_empty(slots + 3 * blocks)
+            self._route.launch((experts, 1, 1), stream, (chosen, routing), (slots, experts, rows))
+        gated = x.new_empty(2, slots, inner)
+        first.program.launch(first.grid, stream, (x, gated, scratch, chosen, routing, *inward.views), first.numbers)
+        if act_fn is None:
+            self._silu.launch((slots, ceil_div(inner, ROW_STRETCH), 1), stream, (gated,), (slots, inner))
+        else:
+            gated = readable((act_fn(gated[0]) * gated[1]).to(x.dtype))
+        results, out = x.new_empty(slots, width), x.new_empty(tokens, width)
+        tensors = (gated, results, scratch, chosen, routing, *outward.views)
+        second.program.launch(second.grid, stream, tensors, second.numbers)
+        grid = (tokens, ceil_div(width, ROW_STRETCH), 1)
+        self._combine[shares.dtype].launch(grid, stream, (results, out, chosen, shares), (top_k, experts, width))
         return out
 
     def _choose_schedule(self, tokens: int, top_k: int) -> _Schedule:
@@ -123,15 +129,14 @@ class GroupedPlan:
             grid = (blocks * parts, columns, splits)
             sizes = (layout.out_features, layout.in_features, layout.groups)
             numbers = (slots, experts, parts, sharing, int(routed), splits, int(kind.has_bias), *sizes)
-            out_shape = (parts, slots, layout.out_features)
-            floats = scratch_floats(tile, grid, parts * slots)
-            return _Product(self._products[kind, tile], grid, numbers, out_shape, floats)
+            return _Product(self._products[kind, tile], grid, numbers, scratch_floats(tile, grid, parts * slots))
 
         # Each block unpacks its expert again. The loop unpacks it once, for about the price of three blocks.
         layout = self._inward.layout
         wasted = (ceil_div(busy, rows) - 3) * layout.in_features * layout.out_features if rows < 64 else 0
         products = product(self._inward, top_k), product(self._outward, 1)
-        return _Schedule(rows if routed else 0, blocks, *products, wasted > _WEIGHTS_PER_TURN)
+        floats = max(product.scratch for product in products)
+        return _Schedule(rows if routed else 0, blocks, *products, floats, wasted > _WEIGHTS_PER_TURN)
 
 
 @functools.cache

@@ -57,10 +57,12 @@ def _gathering_tile(layout: Layout) -> Tile:
 def _hqq_tiles(layout: Layout) -> tuple[Tile, ...]:
     slots = min(layout.codes_per_hqq_word, 4)
     narrow = Tile(8, 128, 64, 2, 4, adjacent=slots, resident=4)
-    if layout.bits == 3:
-        return narrow, narrow._replace(rows=16), Tile(64, 128, 64, 4, 2, adjacent=slots)
-    middle = Tile(16, 64, 128, 2, 3, adjacent=slots) if layout.bits == 2 else Tile(16, 128, 128, 4, 3, adjacent=slots)
-    return narrow, middle, Tile(64, 128, 64, 4, 3, adjacent=slots)
+    middle = {
+        2: Tile(16, 64, 128, 2, 3, adjacent=slots),
+        3: Tile(16, 64, 64, 1, 3, adjacent=slots, resident=8),
+        4: Tile(16, 32, 128, 1, 3, adjacent=slots, resident=4),
+    }
+    return narrow, middle[layout.bits], Tile(64, 128, 64, 4, 2 if layout.bits == 3 else 3, adjacent=slots)
 
 
 def choose_tile(tiles: tuple[Tile, ...], rows: int, card: Card) -> Tile | None:

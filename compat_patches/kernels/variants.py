@@ -10,7 +10,7 @@ from .layouts import Layout
 from .tiles import DEQUANTIZE_TILE, LARGEST_ALIGNMENT, Tile, span
 
 ROUTE_VARIANT = {"CHUNK": 1024, "num_warps": 4}
-COMBINE_COLUMNS = 512
+ROW_STRETCH = 512
 
 
 def matmul_variant(layout: Layout, act_order: bool, tile: Tile, card: Card, overlap: bool = True) -> dict[str, Any]:
@@ -36,7 +36,12 @@ def dequantize_variant(layout: Layout, act_order: bool, card: Card) -> dict[str,
 
 
 def combine_variant(layout: Layout) -> dict[str, Any]:
-    return {"N_ALIGN": math.gcd(layout.out_features, 8), "RANKS": 4, "COLUMNS": COMBINE_COLUMNS, "num_warps": 2}
+    return {**row_variant(layout), "RANKS": 4}
+
+
+def row_variant(layout: Layout) -> dict[str, Any]:
+    """For a kernel that takes a layer's outputs one stretch of a row at a time."""
+    return {"N_ALIGN": math.gcd(layout.out_features, 8), "COLUMNS": ROW_STRETCH, "num_warps": 2}
 
 
 def _unpacking(layout: Layout, act_order: bool, tile: Tile) -> dict[str, Any]:

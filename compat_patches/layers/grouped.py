@@ -12,7 +12,7 @@ import functools
 import weakref
 from collections.abc import Callable, Iterable
 from itertools import chain, repeat
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,11 @@ from torch import Tensor, nn
 from ..kernels import dispatch
 from ..kernels.layouts import Packed
 from ..kernels.weight_table import WeightTable, weight_table
+
+if TYPE_CHECKING:
+    from ..kernels.grouped import GroupedPlan
+
+_SILU = ("SiLU", "SiLUActivation")  # torch's and transformers'
 
 RunExperts = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -33,11 +38,11 @@ def grouped_call(experts: nn.Module, x: Tensor, top_k: int, routing: Iterable[Te
     """
     if not x.numel() or (torch.is_grad_enabled() and any(t.requires_grad for t in chain([x], routing))):
         return None
-    if x.dtype not in (torch.float16, torch.bfloat16) or not _looks_packed(experts):
+    if x.dtype not in (torch.float16, torch.bfloat16):
         return None
     binding = _bindings.get(experts)
     if binding is None or not binding.is_current():
-        if _is_capturing(x):  # a table is made on the host
+        if not _looks_packed(experts) or _is_capturing(x):  # a table is made on the host
             return None
         binding = _bindings[experts] = _Binding(experts)
     return binding.call_for(x, top_k)
@@ -58,7 +63,9 @@ class _Binding:
         self._buffers, self._names = [buffers for buffers, _ in held], [name for _, name in held]
         self._state = self._read_state()
         self._tables = _tables(experts) if all(map(_only_computes, modules)) else None
-        self._act_fn: Any = getattr(next(experts.children()), "act_fn", None)
+        self._plans: dict[tuple[Any, ...], GroupedPlan | None] = {}
+        act_fn = getattr(next(experts.children()), "act_fn", None)
+        self._act_fn: Any = None if type(act_fn).__name__ in _SILU else act_fn
 
     def is_current(self) -> bool:
         try:
@@ -70,25 +77,31 @@ class _Binding:
         return (
             dispatch.generation,
             any(self._hooks),
-            list(map(id, chain.from_iterable(children.values() for children in self._children))),
+            list(map(id, chain.from_iterable(map(dict.values, self._children)))),
             list(map(dict.get, self._attributes, repeat("forward"))),
             list(map(Tensor.data_ptr, map(dict.get, self._buffers, self._names))),  # type: ignore[arg-type]
         )
 
     def call_for(self, x: Tensor, top_k: int) -> RunExperts | None:
+        key = (x.dtype, x.device, x.shape[-1])
+        if key not in self._plans:
+            self._plans[key] = self._plan_for(*key)
+        plan = self._plans[key]
+        if plan is None or (plan.loop_is_faster(x.numel() // key[2], top_k) and not _is_capturing(x)):
+            return None
+        return functools.partial(plan.run, *self._tables or (), self._act_fn)
+
+    def _plan_for(self, dtype: torch.dtype, device: torch.device, width: int) -> GroupedPlan | None:
         if self._tables is None:
             return None
         inward, outward = self._tables
         scales, layout = inward.views[1], inward.kind.layout
-        card = dispatch.serving_card(layout, scales, x.dtype)
-        if card is None or x.device != scales.device or x.shape[-1] != layout.in_features:
+        card = dispatch.serving_card(layout, scales, dtype)
+        if card is None or device != scales.device or width != layout.in_features:
             return None
         from ..kernels.grouped import grouped_plan_for
 
-        plan = grouped_plan_for(inward.kind, outward.kind, x.dtype, x.device, card)
-        if plan.loop_is_faster(x.numel() // layout.in_features, top_k) and not _is_capturing(x):
-            return None
-        return functools.partial(plan.run, inward, outward, self._act_fn)
+        return grouped_plan_for(inward.kind, outward.kind, dtype, device, card)
 
 
 def _looks_packed(experts: nn.Module) -> bool:

@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
+import importlib
+import inspect
 from types import ModuleType
 from typing import Any
 
 from torch import nn
 
 from compat_patches.editor import Editor, Function
+from compat_patches.record import NotNeeded
 
 from ..quantizing.models import recall_offloaded_weights
 
 
 def in_dispatch(module: ModuleType, editor: Editor) -> None:
+    _require_fault()
     editor.wrap("simple_dispatch_model", _dispatching, ("model", "device_map"))
 
 
 def in_quantize(module: ModuleType, editor: Editor) -> None:
+    _require_fault()
     editor.wrap("BaseGPTQForCausalLM.quantize", _quantizing, ("self",))
+
+
+def _require_fault() -> None:
+    hook = importlib.import_module("accelerate.hooks").CpuOffload
+    if "parameters" not in inspect.unwrap(hook.pre_forward).__code__.co_names:
+        raise NotNeeded("this accelerate offloads a module that has no parameters")
 
 
 def _dispatching(original: Function) -> Function:

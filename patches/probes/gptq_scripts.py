@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import inspect
 import json
 import tempfile
 from pathlib import Path
@@ -11,8 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-
-from compat_patches.record import CannotCheck
 
 from .conditions import best_device, gpus, hide_gpus, refusal, upstream
 from .tiny import GROUP_SIZE, TOKENS, assert_logits, logits, save_tiny_model, tiny_model, write_checkpoint
@@ -70,10 +67,8 @@ def offload() -> None:
         if real:
             accelerate.dispatch_model(model.model, places)  # as `max_memory` does
             _quantize(model)
-        elif "parameters" in inspect.getsource(accelerate.hooks.CpuOffload):
+        else:  # the stand-ins cannot follow a whole quantization, so only its last step
             upstream("auto_gptq.modeling._utils").simple_dispatch_model(model.model, places)
-        else:
-            raise CannotCheck("needs a GPU")
         assert_logits(logits(model.model), expected, "the offloaded model", _ROUNDING_NOISE)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from compat_patches.editor import Editor, Function, has_parameters
 from compat_patches.layers import experts
 from compat_patches.layers.grouped import grouped_call
-from compat_patches.layers.tracing import is_eager
+from compat_patches.layers.tracing import is_compiling, is_eager
 from compat_patches.record import Unrelated
 
 from ..kernel_choice import take_over
@@ -25,8 +25,7 @@ _CHOICES = (("topk_indices", "topk_weights"), ("topk_ids", "topk_weight"))
 def in_our_experts(module: ModuleType, editor: Editor) -> None:
     """On transformers 5, every quantized block of experts is ours."""
     take_over(editor)
-    # Under torch.compile the loop would break the graph too, once for each expert.
-    editor.of(experts).wrap("Experts.forward", lambda loop: torch.compiler.disable(_after_routing(loop, None)))
+    editor.of(experts).wrap("Experts.forward", lambda loop: _outside_graphs(_after_routing(loop, None)))
 
 
 def in_family(module: ModuleType, editor: Editor) -> None:
@@ -45,6 +44,12 @@ def in_family(module: ModuleType, editor: Editor) -> None:
         for projections in _PROJECTIONS:
             if _names_in(kind.forward) == {*projections, "act_fn"}:
                 editor.add(f"{name}.projection_names", projections)
+
+
+def _outside_graphs(run: Function) -> Function:
+    """Under torch.compile the loop would break the graph too, once for each expert."""
+    uncompiled = torch.compiler.disable(run)
+    return lambda *args, **kwargs: (uncompiled if is_compiling() else run)(*args, **kwargs)
 
 
 def _with_routing(loop: Function) -> Function:

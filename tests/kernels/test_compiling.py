@@ -14,6 +14,7 @@ from compat_patches.kernels.variants import (
     dequantize_variant,
     gathering_variant,
     matmul_variant,
+    row_variant,
 )
 from tests.processes import in_fresh_process
 
@@ -35,7 +36,7 @@ def compile_for(sm, kernel, layout, dtype, variant):
     from triton.backends.compiler import GPUTarget
 
     hqq = layout.format == "hqq"
-    pointers = dict.fromkeys(("x", "out", "scales", "bias", "results", "shares"), dtype)
+    pointers = dict.fromkeys(("x", "out", "scales", "bias", "results", "shares", "both"), dtype)
     pointers |= {"scratch": "fp32", "g_idx": "i32", "chosen": "i64", "routing": "i32"}
     pointers |= {"qweight": "u8" if hqq and layout.bits != 3 else "i32", "zeros": dtype if hqq else "i32"}
     constants = {name: variant[name] for name in kernel.arg_names if name in variant}
@@ -67,7 +68,7 @@ def check_main_loop(compiled, card, variant):
 def compile_all(sm):
     from compat_patches.kernels.triton.dequantize import dequantize_kernel
     from compat_patches.kernels.triton.gathering import gathering_kernel
-    from compat_patches.kernels.triton.grouped import combine_kernel, grouped_kernel, route_kernel
+    from compat_patches.kernels.triton.grouped import combine_kernel, grouped_kernel, route_kernel, silu_kernel
     from compat_patches.kernels.triton.matmul import matmul_kernel
 
     card = Card(divmod(sm, 10), 100, triton_release())
@@ -80,6 +81,7 @@ def compile_all(sm):
         if name == "awq":  # the grouped kernel has the fused one's loop, so one layout shows that it compiles
             jobs += [(grouped_kernel, matmul_variant(layout, act_order, tile, card, overlap=False)) for tile in tiles]
             jobs += [(route_kernel, ROUTE_VARIANT), (combine_kernel, combine_variant(layout))]
+            jobs += [(silu_kernel, row_variant(layout))]
         for kernel, variant in [*jobs, (dequantize_kernel, dequantize_variant(layout, act_order, card))]:
             compiled = compile_for(sm, kernel, layout, dtype, variant)
             assert compiled.metadata.shared <= SHARED_MEMORY[sm], (name, variant, compiled.metadata.shared)

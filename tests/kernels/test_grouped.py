@@ -55,7 +55,7 @@ def exact(experts, x, chosen, shares):
 
     total = torch.zeros_like(x, dtype=torch.float64)
     for number, expert in enumerate(experts):
-        inner = torch.nn.functional.silu(apply(expert.w1, x.double())) * apply(expert.w3, x.double())
+        inner = expert.act_fn(apply(expert.w1, x.double())) * apply(expert.w3, x.double())
         total += apply(expert.w2, inner) * (shares * (chosen == number)).sum(-1, keepdim=True)
     return total
 
@@ -76,6 +76,13 @@ def test_every_kind_and_token_count(kind, device):
     experts = block(kind, device, bias=kind == "gptq")
     for tokens in (1, 2, 9, 70, 300, 1500) if device == "cuda" else (1, 9, 70) if kind == "awq" else (1, 9):
         assert_right(experts, *routed(experts, tokens))
+
+
+def test_another_activation(device):
+    experts = block("awq", device)
+    for expert in experts:
+        expert.act_fn = torch.nn.GELU()
+    assert_right(experts, *routed(experts, 3))
 
 
 def test_lopsided_routing_and_slots_that_choose_no_expert(device):
@@ -99,7 +106,7 @@ def test_the_number_of_launches_does_not_depend_on_the_experts(device, monkeypat
         experts = block("awq", device, count)
         launches.clear()
         grouped(experts, *routed(experts, 8))
-        assert len(launches) == 4
+        assert len(launches) == 5
 
 
 def test_moved_swapped_and_reloaded_weights_are_followed(device):

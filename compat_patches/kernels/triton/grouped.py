@@ -1,4 +1,4 @@
-"""The fused kernel over all the experts of a block at once, and the two small kernels around it.
+"""The fused kernel over all the experts of a block at once, and the small kernels around it.
 
 A slot is one token's choice of one expert: slot = token * top_k + rank. A block is up to ROWS slots
 of one expert. The host never learns the routing, so it launches as many blocks as the worst routing
@@ -81,6 +81,17 @@ def grouped_kernel(
             BITS, GROUP, SPAN, ZERO_OFFSET, ACT_ORDER, N_ALIGN, K_ALIGN, COLUMNS, DEPTH, ROWS, WARPS, ADJACENT, STAGES,
             ASYNC_PRODUCTS, OVERLAP,
         )
+
+
+@triton.jit(do_not_specialize=["slots", "N"])
+def silu_kernel(both: tl.tensor, slots: tl.tensor, N: tl.tensor, N_ALIGN: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+    """Of [gate, up] results, replaces the first by silu(gate) * up."""
+    N = N // N_ALIGN * N_ALIGN
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    gates = both + tl.program_id(0).to(tl.int64) * N + column
+    gate = tl.load(gates, mask=column < N).to(tl.float32)
+    up = tl.load(gates + slots.to(tl.int64) * N, mask=column < N).to(tl.float32)
+    tl.store(gates, gate * tl.sigmoid(gate) * up, mask=column < N)
 
 
 @triton.jit(do_not_specialize=["top_k", "experts", "N"])

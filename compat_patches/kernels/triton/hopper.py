@@ -30,12 +30,6 @@ def prefetch(address: tl.tensor, size: tl.tensor) -> None:
 
 
 @triton.jit
-def prefetch_lines(addresses: tl.tensor) -> None:
-    """The same for scattered cache lines."""
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [addresses], tl.int32, False, 1)
-
-
-@triton.jit
 def await_products() -> tl.tensor:
     """Waits for the asynchronous products in flight. What must come later takes the result as an operand.
 

@@ -8,7 +8,6 @@ words that lie a `period` apart, which share their groups: it is [phases, SPAN s
 import triton
 import triton.language as tl
 
-from .hopper import prefetch_lines
 from .pairs import centre, from_floats, pick_bytes, subtract
 from .tensors import below, even_and_odd_columns, repeat_columns, repeat_rows, words_in
 
@@ -40,17 +39,6 @@ def hqq_columns(
     place = PER_WORD - 1 - first_slot - tl.arange(0, COLUMNS // row.shape[0])  # the first column is the highest slot
     column = tl.where((row[:, None] >= 0) & (place[None, :] >= 0), row[:, None] * PER_WORD + place[None, :], N)
     return tl.reshape(column, (COLUMNS,))
-
-
-@triton.jit
-def prefetch_hqq(
-    qweight: tl.tensor, tile: tl.tensor, start: tl.tensor, N: tl.tensor, K: tl.tensor, period: tl.tensor,
-    BITS: tl.constexpr, SPAN: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:
-    """The next 256 bytes of each of the tile's rows."""
-    _, row, _slot = locate(tile, N, period, BITS, SPAN, COLUMNS)
-    k = tl.minimum(start + tl.arange(0, 4) * (16 if BITS == 3 else 64), K - 1)
-    prefetch_lines((qweight + tl.maximum(row, 0)[:, None] * K + k[None, :]).to(tl.int64))
 
 
 @triton.jit

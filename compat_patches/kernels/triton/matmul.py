@@ -10,7 +10,6 @@ import triton.language as tl
 
 from .formats import columns_of, unpack
 from .hopper import admit_next_kernel, await_previous_kernel, await_products, prefetch
-from .hqq import prefetch_hqq
 from .pairs import from_floats, multiply, to_floats
 from .split_k import peek_counter, store_sums
 from .tensor_cores import add_product, collect, deal
@@ -58,9 +57,7 @@ def multiply_tile(
     first, last = split * steps // splits, (split + 1) * steps // splits
 
     if OVERLAP:
-        if FORMAT == "hqq":
-            prefetch_hqq(qweight, tile, first * DEPTH, N, K, period, BITS, SPAN, COLUMNS)
-        elif WHOLE and N_ALIGN >= COLUMNS:
+        if FORMAT != "hqq" and (WHOLE and N_ALIGN >= COLUMNS):
             # The first two steps of a split are one stretch of memory. Each tile fetches a share of it.
             STEP: tl.constexpr = COLUMNS * DEPTH * BITS // 8
             share = tl.minimum(last - first, 2) * STEP
