@@ -45,9 +45,10 @@ def generate_seconds(model: nn.Module, prompt: torch.Tensor, tokens: int) -> flo
 
 
 def graph_tokens_per_second(model: nn.Module, prompt: torch.Tensor) -> float:
-    cache = StaticCache(config=CONFIG, max_cache_len=2 * PROMPT)
+    cache = StaticCache(config=CONFIG, max_cache_len=PROMPT + NEW_TOKENS)
     position = torch.tensor([[PROMPT]], device="cuda")
-    mask = (torch.arange(2 * PROMPT, device="cuda") <= PROMPT).view(1, 1, 1, -1)
+    mask = torch.zeros(1, 1, 1, PROMPT + NEW_TOKENS, device="cuda").half()  # a boolean one is converted in each layer
+    mask[..., PROMPT + 1 :] = -torch.inf
     with torch.cuda.stream(torch.cuda.Stream()):
         model(prompt, past_key_values=cache)
         step = functools.partial(model, prompt[:, :1], mask, position_ids=position, past_key_values=cache)

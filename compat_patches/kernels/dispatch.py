@@ -7,6 +7,7 @@ as long as those very tensors live and stay where they are. No tensor is kept al
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -42,11 +43,11 @@ def allow_triton(allowed: bool) -> None:
     _checked.clear()
 
 
-def forget(g_idx: Tensor) -> None:
-    """Call after writing to a g_idx made in inference mode, where no version counter reveals the change."""
+def forget(g_idx: Tensor | None) -> None:
+    """Call when a layer is reloaded in place. In inference mode, no version counter reveals a change of g_idx."""
     global generation
     generation += 1
-    for key in [key for key in _checked.copy() if key[3] == id(g_idx)]:
+    for key in [key for key in _checked.copy() if g_idx is not None and key[3] == id(g_idx)]:
         _checked.pop(key, None)
 
 
@@ -79,6 +80,16 @@ def matmul(
         else:
             torch.addmm(bias.detach().to(dtype), rows.detach(), dense, out=flat)
     return out.to(x.dtype)
+
+
+def prepared_matmul(
+    x: Tensor, layout: Layout, qweight: Tensor, scales: Tensor, zeros: Tensor, g_idx: Tensor | None, bias: Tensor | None
+) -> Callable[[Tensor], Tensor | None] | None:
+    """See `Plan.prepared`. The caller must drop the result when a tensor dies or moves, or `generation` grows."""
+    checked = _check(layout, qweight, scales, zeros, g_idx, bias, x.dtype)
+    if checked.plan is None or not checked.in_place:
+        return None
+    return checked.plan.prepared(x, _operands(checked, qweight, scales, zeros, g_idx, bias))
 
 
 def dequantize(

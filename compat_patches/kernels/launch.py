@@ -52,6 +52,16 @@ class Program:
         else:
             self._run(*grid, stream, *self._handles, *map(Tensor.data_ptr, tensors), *numbers, *self._constants)
 
+    def prepared(
+        self, grid: tuple[int, int, int], stream: int, tensors: Sequence[Tensor], numbers: Sequence[int]
+    ) -> Callable[[int, int], None] | None:
+        """`launch` as a function of the first two addresses, with `tensors` as the rest, which it does not hold."""
+        if self._run is None:
+            return None
+        run = functools.partial(self._run, *grid, stream, *self._handles)
+        rest = (*map(Tensor.data_ptr, tensors), *numbers, *self._constants)
+        return lambda first, second: run(first, second, *rest)
+
 
 def load_all(programs: Sequence[Program], card: Card) -> None:
     if card.interpreted:
@@ -83,3 +93,7 @@ def scratch_for(like: Tensor, index: int, stream: int, floats: int, keep: bool) 
     if scratch is None or scratch.numel() < floats:
         scratch = _kept_scratch[index, stream] = like.new_empty(floats, dtype=torch.float32)
     return scratch
+
+
+def is_kept(scratch: Tensor) -> bool:
+    return scratch.numel() <= _LARGEST_KEPT_SCRATCH

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .cards import Card
-from .launch import Program, load_all, scratch_for, stream_getter
+from .launch import Program, is_kept, load_all, scratch_for, stream_getter
 from .layouts import Layout, ceil_div, readable
 from .tiles import DEQUANTIZE_TILE, choose_splits, choose_tile, column_tiles, fused_tiles, hqq_period, scratch_floats
 from .triton.dequantize import dequantize_kernel
@@ -78,6 +79,29 @@ class Plan:
         out, stream = x.new_empty(*out_shape), self._stream_of(index)
         program.launch(grid, stream, (x, out, scratch_for(x, index, stream, floats, keep_scratch), *weights), numbers)
         return out
+
+    def prepared(self, like: Tensor, weights: tuple[Tensor, ...]) -> Callable[[Tensor], Tensor | None] | None:
+        """`matmul` for such inputs and these very weights. It serves the default stream, which no graph captures."""
+        launch, index, stream_of = self._launch_for(like.shape), self._index, self._stream_of
+        if launch is None or stream_of(index):
+            return None
+        program, grid, numbers, out_shape, floats = launch
+        scratch, may_need_switch = scratch_for(like, index, 0, floats, keep=True), self._may_need_switch
+        run = program.prepared(grid, 0, (scratch, *weights), numbers) if is_kept(scratch) else None
+        if run is None:
+            return None
+
+        def matmul(x: Tensor, _alive: Tensor = scratch) -> Tensor | None:
+            address = x.data_ptr()
+            if address % 16 or not x.is_contiguous() or stream_of(index):
+                return None
+            if may_need_switch and torch.cuda.current_device() != index:
+                return None
+            out = x.new_empty(*out_shape)
+            run(address, out.data_ptr())
+            return out
+
+        return matmul
 
     def dequantize(self, weights: tuple[Tensor, ...]) -> Tensor:
         """The dense [K, N] weight."""

@@ -1,7 +1,7 @@
 """Joins a list of quantized experts to the grouped kernel, for as long as the kernel computes what they would.
 
 The experts stay ordinary modules, and the kernel reads their tensors through a table of addresses. So every call
-checks that no module was wrapped, hooked or swapped and that no tensor moved, in loops that run in C.
+checks that they are as they were: quickly for a single token, and thoroughly for more, as any prompt has.
 
 An expert takes part by having `projection_names` (gate, up, down) and `act_fn`, and a layer by `packed_weight()`.
 """
@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Iterable
-from itertools import chain, repeat
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from ..kernels import dispatch
 from ..kernels.layouts import Packed
 from ..kernels.weight_table import WeightTable, weight_table
+from .watch import Watch
 
 if TYPE_CHECKING:
     from ..kernels.grouped import GroupedPlan
@@ -41,7 +42,7 @@ def grouped_call(experts: nn.Module, x: Tensor, top_k: int, routing: Iterable[Te
     if x.dtype not in (torch.float16, torch.bfloat16):
         return None
     binding = _bindings.get(experts)
-    if binding is None or not binding.is_current():
+    if binding is None or not binding.watch.is_unchanged(thorough=x.numel() > x.shape[-1]):
         if not _looks_packed(experts) or _is_capturing(x):  # a table is made on the host
             return None
         binding = _bindings[experts] = _Binding(experts)
@@ -49,47 +50,25 @@ def grouped_call(experts: nn.Module, x: Tensor, top_k: int, routing: Iterable[Te
 
 
 class _Binding:
-    """Holds the modules' own dictionaries, and is dropped as soon as one of the modules dies."""
-
     def __init__(self, experts: nn.Module) -> None:
-        _, *modules = experts.modules()
-        self._children = [experts._modules, *(module._modules for module in modules if module._modules)]
-        self._attributes = list(map(vars, modules))
-        self._hooks = [hooks for module in modules for hooks in (module._forward_hooks, module._forward_pre_hooks)]
         owner, forget = weakref.ref(experts), _bindings.pop
-        self._watchers = [weakref.ref(module, lambda _: owner() and forget(owner(), None)) for module in modules]  # type: ignore[arg-type]
-
-        held = [(m._buffers, name) for m in modules for name, buffer in m._buffers.items() if buffer is not None]
-        self._buffers, self._names = [buffers for buffers, _ in held], [name for _, name in held]
-        self._state = self._read_state()
+        self.watch = Watch(experts, lambda _: owner() is not None and forget(owner(), None))  # type: ignore[arg-type]
+        _, *modules = experts.modules()
         self._tables = _tables(experts) if all(map(_only_computes, modules)) else None
         self._plans: dict[tuple[Any, ...], GroupedPlan | None] = {}
         act_fn = getattr(next(experts.children()), "act_fn", None)
         self._act_fn: Any = None if type(act_fn).__name__ in _SILU else act_fn
-
-    def is_current(self) -> bool:
-        try:
-            return self._read_state() == self._state
-        except TypeError:  # a buffer is gone
-            return False
-
-    def _read_state(self) -> tuple[Any, ...]:
-        return (
-            dispatch.generation,
-            any(self._hooks),
-            list(map(id, chain.from_iterable(map(dict.values, self._children)))),
-            list(map(dict.get, self._attributes, repeat("forward"))),
-            list(map(Tensor.data_ptr, map(dict.get, self._buffers, self._names))),  # type: ignore[arg-type]
-        )
 
     def call_for(self, x: Tensor, top_k: int) -> RunExperts | None:
         key = (x.dtype, x.device, x.shape[-1])
         if key not in self._plans:
             self._plans[key] = self._plan_for(*key)
         plan = self._plans[key]
-        if plan is None or (plan.loop_is_faster(x.numel() // key[2], top_k) and not _is_capturing(x)):
+        if plan is None or self._tables is None:
             return None
-        return functools.partial(plan.run, *self._tables or (), self._act_fn)
+        if plan.loop_is_faster(x.numel() // key[2], top_k) and not _is_capturing(x):
+            return None
+        return functools.partial(plan.run, *self._tables, self._act_fn)
 
     def _plan_for(self, dtype: torch.dtype, device: torch.device, width: int) -> GroupedPlan | None:
         if self._tables is None:

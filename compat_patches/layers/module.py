@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from ..kernels import dispatch
 from ..kernels.layouts import Layout, Packed, ceil_div
+from .decoding import remembered, repeated
 from .linear import dense_weight, quantized_linear
 
 _GPTQ_UNIT = 32  # the kernels read whole runs of this many inputs and outputs
@@ -60,8 +61,7 @@ class PackedModule(nn.Module):
         )
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        if self.g_idx is not None:
-            dispatch.forget(self.g_idx)
+        dispatch.forget(self.g_idx)
         super()._load_from_state_dict(*args, **kwargs)
 
 
@@ -97,9 +97,10 @@ class QuantizedLinear(PackedModule):
         return Packed(self.layout, held["qweight"], held["scales"], held["qzeros"], held["g_idx"], bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        packed = self.packed_weight()
-        if packed is not None:
-            return quantized_linear(x, *packed)
+        if (out := repeated(self, x)) is not None:
+            return out
+        if (packed := self.packed_weight()) is not None:
+            return remembered(self, x, packed)
         padded = self._padded()
         out = quantized_linear(pad(x, (0, padded[0].in_features - self.in_features)), *padded)[..., : self.out_features]
         return out.contiguous() if self.bias is None else out + self.bias.to(out.dtype)

@@ -10,7 +10,7 @@ from torch import Tensor
 from compat_patches.editor import Editor, Function
 from compat_patches.kernels import dispatch
 from compat_patches.kernels.layouts import Layout, Packed
-from compat_patches.layers.linear import quantized_linear
+from compat_patches.layers.decoding import remembered, repeated
 
 from ..kernel_choice import stored
 from .v2_config import is_marked_v2
@@ -33,8 +33,10 @@ def serve(editor: Editor, layer_class: Any, wanted: Callable[[Any, Tensor | None
 
     def layer_forward(original: Function) -> Function:
         def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+            if wanted(self, None) and (out := repeated(self, x)) is not None:
+                return out
             packed = packed_for(self, x)
-            return original(self, x, *args, **kwargs) if packed is None else quantized_linear(x, *packed)
+            return original(self, x, *args, **kwargs) if packed is None else remembered(self, x, packed)
 
         return forward
 

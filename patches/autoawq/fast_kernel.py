@@ -13,6 +13,7 @@ from torch import Tensor
 
 from compat_patches.editor import Editor, Function
 from compat_patches.kernels.layouts import Layout, Packed
+from compat_patches.layers.decoding import remembered, repeated
 from compat_patches.layers.linear import dense_weight, quantized_linear
 
 from ..kernel_choice import stored, take_over
@@ -31,8 +32,10 @@ def replace_layer(module: ModuleType, editor: Editor) -> None:
 
     def layer_forward(original: Function) -> Function:
         def forward(self: Any, x: Tensor) -> Any:
+            if (out := repeated(self, x)) is not None:
+                return out
             packed = packed_weight(self)
-            return original(self, x) if packed is None else quantized_linear(x, *packed)
+            return original(self, x) if packed is None else remembered(self, x, packed)
 
         return forward
 

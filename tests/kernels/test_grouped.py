@@ -109,12 +109,20 @@ def test_the_number_of_launches_does_not_depend_on_the_experts(device, monkeypat
         assert len(launches) == 5
 
 
-def test_moved_swapped_and_reloaded_weights_are_followed(device):
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_moved_swapped_and_reloaded_weights_are_followed(tokens, device):
     experts, other = block("gptq", device), block("gptq-act-order", device)
-    routing = routed(experts, 3, top_k=5)
+    routing, layer = routed(experts, tokens, top_k=5), experts[1].w1
     assert_right(experts, *routing)
-    experts[1].w1.scales = experts[1].w1.scales * 2
-    experts[1].w1.exact = experts[1].w1.exact * 2
+    still_alive = layer.scales
+    layer.scales, layer.exact = still_alive * 2, layer.exact * 2
+    assert_right(experts, *routing)
+    layer.scales.data, layer.exact = layer.scales * 2, layer.exact * 2
+    assert_right(experts, *routing)
+    still_alive = experts.state_dict(keep_vars=True)
+    assert_right(experts._apply(torch.clone), *routing)
+    for tensor in still_alive.values():
+        tensor.zero_()
     assert_right(experts, *routing)
     experts[2] = copy.deepcopy(other[0])
     assert_right(experts, *routing)

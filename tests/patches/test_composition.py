@@ -34,6 +34,7 @@ def case(build, device):
     x = torch.randn(1, 2, K, device=device).half()
     want = layer(x)
     assert_product(want, x, weight, layer.bias)
+    assert torch.equal(layer(x), want)  # a repeated call takes a shorter way
     return layer, x, want
 
 

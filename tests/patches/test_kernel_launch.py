@@ -62,3 +62,34 @@ def test_dequantize_arguments_reach_the_driver(index, monkeypatch):
 
     tensors = {"out": out, "qweight": qweight, "scales": scales, "zeros": zeros, "g_idx": scales}
     assert_launched("dequantize_kernel", index, tensors, {"N": N, "K": K, "groups": K // GROUP, "period": 1})
+
+
+@on_stand_in_gpus
+def test_a_repeated_launch_follows_its_input_and_its_layer(monkeypatch):
+    from compat_patches.kernels import dispatch
+    from compat_patches.layers import decoding
+    from compat_patches.layers.module import QuantizedLinear
+
+    layer = QuantizedLinear(*awq_layer(0, monkeypatch), None, torch.randn(N).half().to(0))
+    full_calls, matmul = [], dispatch.matmul
+    monkeypatch.setattr(dispatch, "matmul", lambda *args, **kwargs: full_calls.append(1) or matmul(*args, **kwargs))
+
+    def takes_the_short_way(x):
+        launches.clear()
+        full_calls.clear()
+        out = layer(x)
+        given = {"out": out, "qweight": layer.qweight, "scales": layer.scales, "bias": layer.bias}
+        given |= {"x": x} if x.is_contiguous() else {}
+        assert {name: launches[0].arguments[name] for name in given} == {k: t.data_ptr() for k, t in given.items()}
+        assert (launches[0].arguments["M"], out.shape) == (len(x), (len(x), 1, N))
+        return not full_calls
+
+    inputs = [torch.randn(rows, 1, K).half().to(0) for rows in (2, 2, 3, 3)]
+    assert list(map(takes_the_short_way, inputs)) == [False, True, False, True]
+    assert not takes_the_short_way(torch.randn(3, 2, K).half().to(0)[:, -1:])
+    still_alive = layer.scales
+    layer.scales = still_alive.clone()
+    assert [takes_the_short_way(inputs[0]) for _ in range(2)] == [False, True]
+    assert layer(inputs[0].requires_grad_()).requires_grad
+    layer.qweight = layer.qweight.clone()
+    assert not decoding._last
