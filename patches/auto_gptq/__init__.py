@@ -75,7 +75,7 @@ PATCHES = (
             "The size of tensor a (*) must match the size of tensor b (*) at non-singleton dimension 3",
             "float division by zero",
         ),
-        clues=("in quantize",),
+        clues=("in quantize", ".quantize("),
     ),
     Patch(
         id="auto-gptq.new-models",
@@ -124,6 +124,8 @@ PATCHES = (
             **_back_ends("device_guard:guard_forward", "marlin", "tritonv2"),
         },
         probe=".probes.auto_gptq:device_guard",
+        errors=("an illegal memory access was encountered",),
+        clues=("qlinear_exllama", "qlinear_marlin", "qlinear_tritonv2"),
     ),
     Patch(
         id="auto-gptq.empty-input",

@@ -110,7 +110,7 @@ PATCHES = (
         upstream="https://github.com/casper-hansen/AutoAWQ/issues/662",
         fixes={"awq.modules.triton.gemm": "device_guard:guard_launchers"},
         probe=".probes.autoawq:device_guard",
-        errors=("Pointer argument (at *) cannot be accessed from Triton",),
+        errors=("Pointer argument *cannot be accessed from Triton",),
     ),
     Patch(
         id="autoawq.native-device-guard",
@@ -125,6 +125,8 @@ PATCHES = (
             "awq.modules.fused.moe": "device_guard:guard_fused_moe",
         },
         probe=".probes.autoawq:native_device_guard",
+        errors=("an illegal memory access was encountered",),
+        clues=("gemv", "marlin", "/fused/"),
     ),
     Patch(
         id="autoawq.empty-input",
@@ -149,6 +151,7 @@ PATCHES = (
             "name 'TRITON_AVAILABLE' is not defined",
             "local variable 'user_has_been_warned'",
             "either triton or autoawq-kernels is needed",
+            "'<' not supported between instances of 'NoneType' and 'int'",
         ),
     ),
 )

@@ -10,7 +10,7 @@ PATCHES = (
         upstream="https://github.com/dvmazur/mixtral-offloading/issues/24",
         fixes=dict.fromkeys(_MODULES, "device_guard:install"),
         probe=".probes.mixtral_offloading:device_guard",
-        errors=("Pointer argument (at *) cannot be accessed from Triton",),
+        errors=("Pointer argument *cannot be accessed from Triton",),
     ),
     Patch(
         id="mixtral-offloading.fast-kernel",

@@ -19,6 +19,7 @@ PATCHES = (
         },
         probe=".probes.transformers:rotary_device",
         errors=("Expected all tensors to be on the same device",),
+        clues=("rotary", "inv_freq"),
     ),
     Patch(
         id="transformers.skip-idle-experts",
@@ -37,12 +38,14 @@ PATCHES = (
         },
         probe=".probes.transformers:skip_idle_experts",
         errors=("CUDA error: invalid configuration argument",),
+        clues=("expert",),
     ),
     Patch(
         id="transformers.load-quantized",
         symptom="ImportError: Loading an AWQ quantized model requires gptqmodel",
         cause="transformers 5 and optimum dropped AutoAWQ and auto-gptq, and an MoE model's packed experts match none "
-        "of its fused parameters, which stay random.",
+        "of its fused parameters, which stay random. transformers 4 misses auto-gptq's file name and the tied "
+        "embedding that AutoAWQ saves, and takes a dense router to be packed.",
         upstream="https://github.com/huggingface/transformers/tree/main/src/transformers/quantizers",
         fixes={
             "transformers.modeling_utils": "loading.hooks:install",

@@ -8,6 +8,6 @@ PATCHES = (
         upstream="https://github.com/casper-hansen/AutoAWQ/issues/662",
         fixes={"triton.runtime.jit": "device_guard:install"},
         probe=".probes.triton:device_guard",
-        errors=("Pointer argument (at *) cannot be accessed from Triton",),
+        errors=("Pointer argument *cannot be accessed from Triton",),
     ),
 )

@@ -92,6 +92,22 @@ CURED = {
         ("TypeError: qwen3 isn't supported yet.", "auto_gptq/modeling/_utils.py:check_and_get_model_type"),
         ("TypeError: qwen2_moe isn't supported yet.", "auto_gptq/modeling/_utils.py:check_and_get_model_type"),
     ],
+    "transformers.load-quantized": [
+        ("ImportError: Loading an AWQ quantized model requires gptqmodel. Please install it", LOAD),
+        ("RuntimeError: GPU is required to run AWQ quantized model. You can use IPEX version AWQ", LOAD),
+        ("AssertionError: Please install IPEX package with `pip install intel_extension_for_pytorch`.", LOAD),
+        ("NameError: name 'QuantizeConfig' is not defined", f"{LOAD} optimum/gptq/quantizer.py:__init__"),
+        ("RuntimeError: GPU is required to quantize or run quantize model.", LOAD),
+        ("RuntimeError: cannot reshape tensor of 0 elements into shape [-1, 1, 0] because the unspecified",
+         f"{GENERATE} auto_gptq/nn_modules/qlinear/qlinear_cuda_old.py:forward"),
+        ("OSError: Error no file named pytorch_model.bin, model.safetensors, tf_model.h5 found in directory", LOAD),
+        (META, f"{LOAD} accelerate/big_modeling.py:dispatch_model"),
+    ],
+    "peft.quantized-lora": [
+        (f"ValueError: Target module {layer} is not supported. Currently, only the following modules are supported",
+         "peft/tuners/tuners_utils.py:inject_adapter peft/tuners/lora/model.py:_create_new_module")
+        for layer in ("WQLinear_GEMM(in_features=256, out_features=256, bias=False, w_bit=4)", "QuantLinear()")
+    ],
     "auto-gptq.fusing": [
         ("ValueError: not enough values to unpack (expected 3, got 2)", f"{GPTQ}:generate {LLAMA}"),
         ("AttributeError: 'LlamaAttention' object has no attribute 'hidden_size'",

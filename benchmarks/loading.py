@@ -1,0 +1,74 @@
+"""Time and peak memory of `from_pretrained` on 4-bit checkpoints a factor of ten apart. Needs Linux, and no GPU."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import multiprocessing
+import re
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import compat_patches  # noqa: F401
+from compat_patches.patches.probes.tiny import write_checkpoint
+
+SIZES = {"hidden_size": 2048, "num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": 128}
+MODELS = {
+    "AWQ Llama": ("awq", "llama", {"intermediate_size": 8192}),
+    "GPTQ Mixtral": ("gptq", "mixtral", {"intermediate_size": 512, "num_local_experts": 16, "num_experts": 16}),
+}
+LAYER_COUNTS = (4, 40)
+
+
+def repeat_layers(source: Path, target: Path, count: int) -> None:
+    """From a checkpoint of one layer."""
+    tensors, config = load_file(source / "model.safetensors"), json.loads((source / "config.json").read_bytes())
+    copies = {key.replace("layers.0.", f"layers.{n}."): t.clone() for key, t in tensors.items() for n in range(count)}
+    save_file(copies, target / "model.safetensors", {"format": "pt"})
+    (target / "config.json").write_text(json.dumps({**config, "num_hidden_layers": count}))
+
+
+def resident_megabytes(field: str) -> float:
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+
+
+def measure(warm_up: Path, folder: Path) -> tuple[float, float]:
+    """Every tensor is read once, since a memory map costs nothing until then."""
+
+    def load(name: Path) -> None:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, torch_dtype=torch.float16, device_map="cpu")
+        for tensor in model.state_dict().values():
+            tensor.max()
+
+    load(warm_up)  # for its imports
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before, start = resident_megabytes("VmRSS"), time.perf_counter()
+    load(folder)
+    return time.perf_counter() - start, resident_megabytes("VmHWM") - before
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    print(f"transformers {transformers.__version__}\n")
+    print(f"| Model | Layers | Checkpoint | Peak memory | Time |\n{'|---' * 5}|")
+    for name, (method, family, sizes) in MODELS.items():
+        with tempfile.TemporaryDirectory() as temporary:
+            tiny, one, many = (Path(temporary, part) for part in ("tiny", "one", "many"))
+            write_checkpoint(tiny, method, family)
+            write_checkpoint(one, method, family, num_hidden_layers=1, **SIZES, **sizes)
+            many.mkdir()
+            for count in LAYER_COUNTS:
+                repeat_layers(one, many, count)
+                with multiprocessing.get_context("spawn").Pool(1) as fresh_process:
+                    seconds, peak = fresh_process.apply(measure, (tiny, many))
+                size = (many / "model.safetensors").stat().st_size / 1e6
+                print(f"| {name} | {count} | {size:,.0f} MB | {peak:,.0f} MB | {seconds:.2f} s |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

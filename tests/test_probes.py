@@ -1,0 +1,38 @@
+"""Every patch's probe on the real libraries: the fault shows with the patch off, and is gone with it on."""
+
+import json
+
+import pytest
+
+from compat_patches.probing import CANNOT_CHECK, FIXED, NOT_AFFECTED
+from compat_patches.record import APPLIED
+from compat_patches.version_matrix import results
+from compat_patches.versions import ranges
+from tests.processes import run_python
+
+SILENT_FAULTS = {
+    "autoawq": ("cpu", "router-scaling", "saving", "calibration", "fusing"),
+    "auto-gptq": ("torch-init", "saving", "v2-checkpoints"),
+}
+
+
+@pytest.fixture(scope="module")
+def row():
+    verified = run_python("-m", "compat_patches", "verify", "--json", check=False)
+    return results.from_verify(json.loads(verified.stdout), "this stack")
+
+
+@pytest.mark.parametrize("patch_id", ranges())
+def test_the_probe_agrees_with_the_range(row, patch_id):
+    result = row.patches[patch_id]
+    if result.outcome == CANNOT_CHECK:
+        pytest.skip(result.reason)
+    assert results.disagreement(result, ranges()[patch_id], row.packages) is None, result.reason
+    assert result.outcome == (FIXED if result.state == APPLIED else NOT_AFFECTED)
+
+
+@pytest.mark.parametrize(("library", "fault"), [(name, each) for name, all_ in SILENT_FAULTS.items() for each in all_])
+def test_no_silent_fault_goes_unchecked(row, library, fault):
+    if row.packages[library] is None:
+        pytest.skip(f"{library} is not installed")
+    assert row.patches[f"{library}.{fault}"].outcome == FIXED
