@@ -134,9 +134,10 @@ def main() -> None:
         for title, table in tables.items():
             results[title] = compare(*table)
             print_table(title, results[title])
+            if len(results) == 1:
+                draw(results[title], arguments.plot)
     if arguments.json:
         arguments.json.write_text(json.dumps({title: [r._asdict() for r in rs] for title, rs in results.items()}))
-    draw(results["Standard shapes"], arguments.plot)
 
 
 if __name__ == "__main__":

@@ -30,8 +30,8 @@ LARGEST_ALIGNMENT = 128
 
 def fused_tiles(layout: Layout, act_order: bool, card: Card) -> tuple[Tile, ...]:
     """Every tile that a layer can need, narrowest first. They do not depend on its size."""
-    if not card.unpacks_in_registers:
-        return (Tile(16, 128, 64, warps=4, stages=2, resident=4),)
+    if not card.unpacks_in_registers:  # Triton 3.1 cannot stage a load whose address comes from another
+        return (Tile(16, 128, 64, warps=4, stages=1 if act_order else 2, resident=4),)
     if layout.format == "hqq":
         return _hqq_tiles(layout)
     if act_order or span(layout, act_order, DEQUANTIZE_TILE) < 16:  # scales outweigh the codes, so a step is short

@@ -67,13 +67,11 @@ def test_product_and_dense_weight(case, back_end, device, monkeypatch):
 
 
 @pytest.mark.parametrize("case", ["awq", "awq-odd-group", "gptq-act-order-3-bits-ragged", "hqq"])
-def test_both_forms_of_the_kernel(case, device, monkeypatch):
-    """Whichever form this Triton does not choose."""
-    if device == "cuda" and not card_of(torch.device("cuda", 0)).unpacks_in_registers:
-        pytest.skip("this Triton compiles one form only")
+def test_the_form_for_old_releases_and_cards(case, device, monkeypatch):
     card = card_of(torch.empty(1, device=device).device)
-    other = card._replace(triton=(3, 0) if card.unpacks_in_registers else (3, 5))
-    monkeypatch.setattr(dispatch, "card_of", lambda device: other)
+    if not card.unpacks_in_registers:
+        pytest.skip("every other test runs that form here")
+    monkeypatch.setattr(dispatch, "card_of", lambda device: card._replace(triton=(3, 0)))
     weight = make(case, device)
     x = inputs(5, weight)
     assert_product(linear(x, weight), x, weight)

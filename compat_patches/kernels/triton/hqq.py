@@ -66,13 +66,17 @@ def unpack_hqq(
         even, odd = even_and_odd_columns(tl.load(qweight + row * K + k, mask=live, other=0) >> 3 * first_slot)
         words = pick_bytes(even, odd, 0x5410)
     else:
-        # A deep tile is staged in strips of 32 bytes, which spreads its rows over the banks.
-        STRIP: tl.constexpr = 8 if DEPTH > 64 and THREADS > 0 else DEPTH // 4
-        strip = tl.arange(0, DEPTH // 4 // STRIP)[:, None, None] * STRIP + tl.arange(0, STRIP)[None, None, :]
-        word, stride = start // DEPTH * (DEPTH // 4) + strip, words_in(K, K_ALIGN, 8)
-        pointers = qweight.to(tl.pointer_type(tl.int32)) + row[None, :, :] * stride + word
-        words = tl.load(pointers, mask=below(word, stride, K_ALIGN >= DEPTH), other=0)
-        words = repeat_columns(tl.reshape(tl.permute(words, (1, 0, 2)), (row.shape[0], DEPTH // 4)), 2)
+        stride, step = words_in(K, K_ALIGN, 8), start // DEPTH * (DEPTH // 4)
+        pointers = qweight.to(tl.pointer_type(tl.int32)) + row * stride
+        if THREADS > 0:  # a deep tile is staged in strips of 32 bytes, which spreads its rows over the banks
+            STRIP: tl.constexpr = 8 if DEPTH > 64 else DEPTH // 4
+            word = step + tl.arange(0, DEPTH // 4 // STRIP)[:, None, None] * STRIP + tl.arange(0, STRIP)[None, None, :]
+            words = tl.load(pointers[None, :, :] + word, mask=below(word, stride, K_ALIGN >= DEPTH), other=0)
+            words = tl.reshape(tl.permute(words, (1, 0, 2)), (row.shape[0], DEPTH // 4))
+        else:  # Triton 3.1 aborts on a staged load with three dimensions
+            word = step + tl.arange(0, DEPTH // 4)[None, :]
+            words = tl.load(pointers + word, mask=below(word, stride, K_ALIGN >= DEPTH), other=0)
+        words = repeat_columns(words, 2)
         words = pick_bytes(words, words, 0x1100 + tl.arange(0, DEPTH // 2)[None, :] % 2 * 0x2222)
     codes = repeat_rows(words, SLOTS) >> (tl.arange(0, COLUMNS) % SLOTS * BITS)[:, None]
     codes = centre(codes, tl.zeros((COLUMNS, 1), tl.int32), 0x00010001, BITS, tl.float16)
