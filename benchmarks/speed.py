@@ -121,10 +121,11 @@ def main() -> None:
     tables = {"Standard shapes": (contenders.ours() + contenders.peers(), STANDARD_SHAPES, STANDARD_ROWS)}
     if arguments.all:
         tables["Options"] = (contenders.options(), STANDARD_SHAPES, STANDARD_ROWS)
-        tables["Other shapes, odd row counts"] = (contenders.ours() + contenders.peers()[:1], OTHER_SHAPES, ODD_ROWS)
     if arguments.mixtral_offloading:
         sys.path.insert(0, arguments.mixtral_offloading)
         tables["HQQ"] = (contenders.mixtral_offloading(), STANDARD_SHAPES, STANDARD_ROWS[:4])
+    if arguments.all:
+        tables["Other shapes, odd row counts"] = (contenders.ours() + contenders.peers()[:1], OTHER_SHAPES, ODD_ROWS)
 
     print(machine())
     use_capturable_stream()
