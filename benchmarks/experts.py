@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import copy
 import functools
+import os
 import statistics
 from collections.abc import Callable, Iterator
 
@@ -65,7 +66,9 @@ def main() -> None:
     use_capturable_stream()
     torch.manual_seed(0)
     for name, block, patched in field():
-        compat_patches.apply() if patched else compat_patches.undo()
+        # Before 0.2.9, AutoAWQ's layers need the patch for an expert that gets no tokens.
+        os.environ["COMPAT_PATCHES_DISABLE"] = "" if patched else "transformers.*,triton.*,*.fast-kernel"
+        compat_patches.apply()
         dtype = block.gate.weight.dtype
         inputs = [[torch.randn(1, tokens, 2048, device="cuda", dtype=dtype) for _ in range(10)] for tokens in TOKENS]
         times = {name: [wall_microseconds(block, each) for each in inputs]}

@@ -19,7 +19,7 @@ import compat_patches
 from . import contenders
 from .timing import capture, machine, replay_microseconds, wall_seconds
 
-PROMPT, NEW_TOKENS, ROUNDS = 128, 32, 5
+PROMPT, NEW_TOKENS, CACHE, ROUNDS = 128, 33, 160, 5
 CONFIG = LlamaConfig(
     vocab_size=128256,
     hidden_size=4096,
@@ -45,9 +45,9 @@ def generate_seconds(model: nn.Module, prompt: torch.Tensor, tokens: int) -> flo
 
 
 def graph_tokens_per_second(model: nn.Module, prompt: torch.Tensor) -> float:
-    cache = StaticCache(config=CONFIG, max_cache_len=PROMPT + NEW_TOKENS)
+    cache = StaticCache(config=CONFIG, max_cache_len=CACHE)
     position = torch.tensor([[PROMPT]], device="cuda")
-    mask = torch.zeros(1, 1, 1, PROMPT + NEW_TOKENS, device="cuda").half()  # a boolean one is converted in each layer
+    mask = torch.zeros(1, 1, 1, CACHE, device="cuda").half()  # a boolean one is converted in each layer
     mask[..., PROMPT + 1 :] = -torch.inf
     with torch.cuda.stream(torch.cuda.Stream()):
         model(prompt, past_key_values=cache)
@@ -73,24 +73,23 @@ def main() -> None:
         field["AutoAWQ"] = (field["AWQ, ours"][0], False)
     prompt = torch.randint(0, CONFIG.vocab_size, (1, PROMPT), device="cuda")
 
-    cold, first, rate, rest = {}, {}, {}, {}
+    cold, rate, rest = {}, {}, {}
     for round_ in range(ROUNDS):  # taking turns, since the host's speed drifts
         for name, (model, patched) in field.items():
             compat_patches.apply() if patched else compat_patches.undo()
             if round_ == 0:
                 cold[name] = generate_seconds(model, prompt, 2)
-                generate_seconds(model, prompt, NEW_TOKENS + 1)  # attention plans each length once
+                generate_seconds(model, prompt, NEW_TOKENS)  # attention plans each length once
                 rest[name] = graph_tokens_per_second(model, prompt), host_microseconds(model)
-            prefill = generate_seconds(model, prompt, 1)
-            first.setdefault(name, []).append(prefill)
-            rate.setdefault(name, []).append(NEW_TOKENS / (generate_seconds(model, prompt, NEW_TOKENS + 1) - prefill))
+            generate_seconds(model, prompt, 1)  # turning the patches on again makes each layer check its tensors
+            rate.setdefault(name, []).append(NEW_TOKENS / generate_seconds(model, prompt, NEW_TOKENS))
 
-    print("\n| Linear layers | First call, cold cache | First token | generate | CUDA graph | Host time per layer |")
-    print("|---" * 6 + "|")
+    print("\n| Linear layers | First call, cold cache | generate | CUDA graph | Host time per layer |")
+    print("|---" * 5 + "|")
     for name in field:
         print(
-            f"| {name} | {cold[name]:.1f} s | {statistics.median(first[name]) * 1e3:.0f} ms "
-            f"| {statistics.median(rate[name]):.1f} tokens/s | {rest[name][0]:.0f} tokens/s | {rest[name][1]:.1f} us |"
+            f"| {name} | {cold[name]:.1f} s | {statistics.median(rate[name]):.1f} tokens/s "
+            f"| {rest[name][0]:.0f} tokens/s | {rest[name][1]:.1f} us |"
         )
 
 

@@ -7,7 +7,8 @@ import json
 import multiprocessing
 import re
 import tempfile
-import time
+import timeit
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import torch
@@ -33,23 +34,30 @@ def repeat_layers(source: Path, target: Path, count: int) -> None:
     (target / "config.json").write_text(json.dumps({**config, "num_hidden_layers": count}))
 
 
-def resident_megabytes(field: str) -> float:
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+def megabytes_in_use() -> float:
+    """The proportional set size, which counts a file's page once however often it is mapped."""
+    return int(re.search(r"Pss:\s+(\d+)", Path("/proc/self/smaps_rollup").read_text())[1]) * 1024 / 1e6
+
+
+def load(folder: Path) -> torch.nn.Module:
+    """Reads every tensor once, since a memory map costs nothing until then."""
+    re.purge()  # transformers 5 compiles a pattern for each tensor, and a small model's would all be cached
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, torch_dtype=torch.float16, device_map="cpu")
+    for tensor in model.state_dict().values():
+        tensor.max()
+    return model
 
 
 def measure(warm_up: Path, folder: Path) -> tuple[float, float]:
-    """Every tensor is read once, since a memory map costs nothing until then."""
-
-    def load(name: Path) -> None:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, torch_dtype=torch.float16, device_map="cpu")
-        for tensor in model.state_dict().values():
-            tensor.max()
-
+    """Seconds, and the peak of extra memory. Sampling that slows the load, so they come from separate runs."""
     load(warm_up)  # for its imports
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before, start = resident_megabytes("VmRSS"), time.perf_counter()
-    load(folder)
-    return time.perf_counter() - start, resident_megabytes("VmHWM") - before
+    samples = [megabytes_in_use()]
+    with ThreadPoolExecutor(1) as thread:
+        loading = thread.submit(load, folder)
+        while wait([loading], timeout=0.002).not_done:
+            samples.append(megabytes_in_use())
+    samples.append(megabytes_in_use())
+    return min(timeit.repeat(lambda: load(folder), "gc.enable()", number=1, repeat=3)), max(samples) - samples[0]
 
 
 def main() -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
@@ -24,6 +24,8 @@ def install(module: ModuleType, editor: Editor) -> None:
     editor.wrap("PreTrainedModel.from_pretrained", _routing, ("cls", "pretrained_model_name_or_path"))
     editor.wrap("PreTrainedModel._load_pretrained_model", _watching_weights)
     editor.wrap("_add_variant", _naming_the_weights, ("weights_name",))
+    if hasattr(module, "set_initialized_submodules"):
+        editor.wrap("set_initialized_submodules", _in_linear_time, ("model", "state_dict_keys"))
 
     choice = editor.of(auto)
     choice.wrap("AutoHfQuantizer.from_config", _answering(lambda quantizer: quantizer))
@@ -62,6 +64,23 @@ def _naming_the_weights(original: Function) -> Function:
         return original(weights_name, *args, **kwargs)
 
     return add_variant
+
+
+def _in_linear_time(original: Function) -> Function:
+    """transformers 4.46 goes through every key for every module, which takes minutes for thousands of experts."""
+
+    def mark_loaded(model: Any, state_dict_keys: Iterable[str]) -> Any:
+        if routes.our_quantizer() is None:
+            return original(model, state_dict_keys)
+        loaded, others = set(state_dict_keys), {}
+        for name, module in model.named_modules():
+            if loaded.issuperset(module.state_dict(prefix=name and f"{name}.")):
+                module._is_hf_initialized = True
+            else:
+                others[name] = module
+        return others
+
+    return mark_loaded
 
 
 def _answering(answer: Callable[[Any], Any]) -> Callable[[Function], Function]:

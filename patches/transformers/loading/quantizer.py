@@ -81,7 +81,7 @@ class PackedQuantizer(HfQuantizer):
     @staticmethod
     def _restore_scales(layer: Any, stored: torch.Tensor) -> None:
         """transformers 4 rounds them to the model's dtype, and the kernels take any."""
-        if not layer.scales.is_meta:
+        if not layer.scales.is_meta and layer.scales.dtype != stored.dtype:
             layer.scales = stored.to(layer.scales.device, copy=True)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
