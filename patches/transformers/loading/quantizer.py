@@ -65,11 +65,12 @@ class PackedQuantizer(HfQuantizer):
 
     def repair(self, model: Any, on_disk: dict[str, Any]) -> None:
         """Call when the tensors are placed, before accelerate takes them over. `on_disk` is its index of the rest."""
+        dtype = model.dtype
         for key, name in self._names.items():
             if name in on_disk and "safetensors_file" in on_disk[name]:
                 if name.endswith(".scales") or not self._tensors[key].is_floating_point():
                     on_disk[name].pop("dtype", None)  # transformers 4 would have the packed words cast to floats
-            elif name.endswith(".scales"):
+            elif name.endswith(".scales") and self._tensors[key].dtype != dtype:
                 self._restore_scales(model.get_submodule(name.removesuffix(".scales")), self._tensors[key])
         for name, parameter in model.named_parameters():
             # Some releases of transformers 5 do not cast a tensor that they have renamed.
@@ -81,7 +82,7 @@ class PackedQuantizer(HfQuantizer):
     @staticmethod
     def _restore_scales(layer: Any, stored: torch.Tensor) -> None:
         """transformers 4 rounds them to the model's dtype, and the kernels take any."""
-        if not layer.scales.is_meta and layer.scales.dtype != stored.dtype:
+        if not layer.scales.is_meta:
             layer.scales = stored.to(layer.scales.device, copy=True)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
