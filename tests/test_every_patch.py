@@ -45,6 +45,7 @@ def test_the_record_is_complete(patch_id):
     assert re.fullmatch(r"[a-z-]+\.[a-z0-9-]+", patch.id)
     assert patch.symptom and patch.cause.endswith(".") and patch.upstream.startswith("https://")
     assert isinstance(patch.errors, tuple) and isinstance(patch.clues, tuple) and patch.probe
+    importlib.import_module("transformers.modeling_utils")  # a fix's file is written to be imported after its target
     for reference in filter(None, [*patch.fixes.values(), patch.probe, patch.during_import]):
         file, name = reference.split(":")
         assert callable(getattr(importlib.import_module(f".{file}", package), name))

@@ -33,7 +33,9 @@ def fused_tiles(layout: Layout, act_order: bool, card: Card) -> tuple[Tile, ...]
     if not card.unpacks_in_registers:  # Triton 3.1 cannot stage a load whose address comes from another
         return (Tile(16, 128, 64, warps=4, stages=1 if act_order else 2, resident=4),)
     if layout.format == "hqq":
-        return _hqq_tiles(layout)
+        # A scale and a zero for every weight fill the 99 KB of shared memory that consumer cards have.
+        cramped = card.capability[1] > 0 and span(layout, False, DEQUANTIZE_TILE) == 1
+        return tuple(tile._replace(stages=2) if cramped else tile for tile in _hqq_tiles(layout))
     if act_order or span(layout, act_order, DEQUANTIZE_TILE) < 16:  # scales outweigh the codes, so a step is short
         tiles = tuple(Tile(rows, 64, 64, 2, 5 if act_order else 3, adjacent=4, resident=4) for rows in (8, 16, 32))
         return (_gathering_tile(layout), *tiles) if act_order and layout.bits != 3 else tiles

@@ -143,7 +143,7 @@ def test_positions_on_another_device_fail_without_the_patch(patches):
 @on_stand_in_gpus
 def test_logits_are_those_of_an_unpatched_model_on_one_device(patches):
     patches(COMPAT_PATCHES_DISABLE=PATCH)
-    want = {name: logits(build(name)) for name in MODELS}
+    want = {name: logits(build(name).to("cuda:1")) for name in MODELS}
     patches(COMPAT_PATCHES_DISABLE="")
     for name in MODELS:
         assert all(map(torch.equal, logits(with_rotary_on_cpu(name)), want[name])), name
@@ -243,8 +243,9 @@ def check_gptq_loop(patches):
     model, tokens = tiny_model("llama").half(), torch.randint(3, 64, (4, 32))
     got = quantize_with_gptq(model, tokens)
     patches(COMPAT_PATCHES_DISABLE=PATCH)
-    with pytest.raises(RuntimeError, match=TWO_DEVICES):
-        quantize_with_gptq(model, tokens)
+    if transformers_is_before("4.50"):  # whose own fix is enough for this loop
+        with pytest.raises(RuntimeError, match=TWO_DEVICES):
+            quantize_with_gptq(model, tokens)
     model.model.rotary_emb.to("cuda:0")
     assert_same_tensors(got, quantize_with_gptq(model, tokens))
 

@@ -33,6 +33,7 @@ def two_devices(capability: tuple[int, int] = (8, 6)) -> AbstractContextManager[
     """Replaces the functions beneath `torch.cuda.device`, and those that describe a card."""
     major, minor = capability
     properties = SimpleNamespace(name="stand-in", major=major, minor=minor, multi_processor_count=16)
+    vars(properties).update(memory_clock_rate=10**7, memory_bus_width=384)  # transformers picks MoE kernels by these
     return mock.patch.multiple(
         torch.cuda,
         _exchange_device=_exchange,
