@@ -143,7 +143,8 @@ def test_positions_on_another_device_fail_without_the_patch(patches):
 @on_stand_in_gpus
 def test_logits_are_those_of_an_unpatched_model_on_one_device(patches):
     patches(COMPAT_PATCHES_DISABLE=PATCH)
-    want = {name: logits(build(name).to("cuda:1")) for name in MODELS}
+    # transformers 5 has other MoE kernels for a GPU. On 4, dynamic scaling does not survive the move unpatched.
+    want = {name: logits(build(name).to("cuda:1" if name == "mixtral" else "cpu")) for name in MODELS}
     patches(COMPAT_PATCHES_DISABLE="")
     for name in MODELS:
         assert all(map(torch.equal, logits(with_rotary_on_cpu(name)), want[name])), name
