@@ -7,6 +7,7 @@ compiled variants. Where a test covers Triton's private launcher, we call that w
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -66,7 +67,8 @@ class Program:
 def load_all(programs: Sequence[Program], card: Card) -> None:
     if card.interpreted:
         return
-    if hasattr(triton, "AsyncCompileMode"):
+    # On Python 3.11.7, threads that parse at once can fail with "AST constructor recursion depth mismatch".
+    if hasattr(triton, "AsyncCompileMode") and sys.version_info >= (3, 12, 3):
         with ThreadPoolExecutor(len(programs)) as pool, triton.AsyncCompileMode(pool):
             for program in programs:
                 program.compile()
