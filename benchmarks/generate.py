@@ -73,23 +73,27 @@ def main() -> None:
         field["AutoAWQ"] = (field["AWQ, ours"][0], False)
     prompt = torch.randint(0, CONFIG.vocab_size, (1, PROMPT), device="cuda")
 
-    cold, rate, rest = {}, {}, {}
+    cold, graph, host = {}, {}, {}
+    first, whole = ({name: [] for name in field} for _ in range(2))
     for round_ in range(ROUNDS):  # taking turns, since the host's speed drifts
         for name, (model, patched) in field.items():
             compat_patches.apply() if patched else compat_patches.undo()
             if round_ == 0:
                 cold[name] = generate_seconds(model, prompt, 2)
                 generate_seconds(model, prompt, NEW_TOKENS)  # attention plans each length once
-                rest[name] = graph_tokens_per_second(model, prompt), host_microseconds(model)
-            generate_seconds(model, prompt, 1)  # turning the patches on again makes each layer check its tensors
-            rate.setdefault(name, []).append(NEW_TOKENS / generate_seconds(model, prompt, NEW_TOKENS))
+                graph[name], host[name] = graph_tokens_per_second(model, prompt), host_microseconds(model)
+            generate_seconds(model, prompt, 2)  # turning the patches on again makes each layer check its tensors
+            first[name].append(generate_seconds(model, prompt, 1))
+            whole[name].append(generate_seconds(model, prompt, NEW_TOKENS))
 
-    print("\n| Linear layers | First call, cold cache | generate | CUDA graph | Host time per layer |")
-    print("|---" * 5 + "|")
+    print("\n| Linear layers | First call, cold cache | First token | generate | CUDA graph | Host time per layer |")
+    print("|---" * 6 + "|")
     for name in field:
+        to_first, to_last = statistics.median(first[name]), statistics.median(whole[name])
+        rate = (NEW_TOKENS - 1) / (to_last - to_first)
         print(
-            f"| {name} | {cold[name]:.1f} s | {statistics.median(rate[name]):.1f} tokens/s "
-            f"| {rest[name][0]:.0f} tokens/s | {rest[name][1]:.1f} us |"
+            f"| {name} | {cold[name]:.1f} s | {to_first * 1e3:.0f} ms | {rate:.1f} tokens/s "
+            f"| {graph[name]:.0f} tokens/s | {host[name]:.1f} us |"
         )
 
 

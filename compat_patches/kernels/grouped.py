@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .cards import Card
-from .launch import Program, load_all, scratch_for, stream_getter
+from .launch import Program, current_test, load_all, scratch_for, stream_getter
 from .layouts import ceil_div, readable
 from .tiles import cheapest_tile, choose_splits, column_tiles, fused_tiles, scratch_floats
 from .triton.grouped import combine_kernel, grouped_kernel, route_kernel, silu_kernel
@@ -44,8 +44,7 @@ class GroupedPlan:
     def __init__(self, inward: Kind, outward: Kind, dtype: torch.dtype, device: torch.device, card: Card) -> None:
         self._inward, self._outward, self._card = inward, outward, card
         self._index = -1 if card.interpreted else device.index
-        self._may_need_switch = not card.interpreted and torch.cuda.device_count() > 1
-        self._stream_of = stream_getter(card)
+        self._is_current, self._stream_of = current_test(card, self._index), stream_getter(card)
         self._schedule_for = functools.lru_cache(maxsize=256)(self._choose_schedule)
 
         self._tiles = {
@@ -84,7 +83,7 @@ class GroupedPlan:
     ) -> Tensor:
         """x is [tokens, hidden]; `chosen` and `shares` are [tokens, top_k]. An `act_fn` of None is SiLU."""
         index = self._index
-        if self._may_need_switch and torch.cuda.current_device() != index:
+        if not self._is_current():
             with torch.cuda.device(index):
                 return self.run(inward, outward, act_fn, x, chosen, shares)
         (tokens, top_k), experts = chosen.shape, self._inward.experts

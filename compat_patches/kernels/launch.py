@@ -1,12 +1,13 @@
 """Compiles a kernel ahead of its first use and launches it with little host time.
 
 Decoding is bound by the host, and `kernel[grid](...)` spends most of its time choosing among
-compiled variants. Where a test covers Triton's private launcher, we call that with raw addresses.
+compiled variants. Where a test covers Triton's private C launcher, we call that with raw addresses.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,9 +19,10 @@ from torch import Tensor
 
 from .cards import Card
 
-# Release -> whether its launcher also takes the compile-time arguments.
-_PRIVATE_LAUNCHERS = {(3, 1): False, (3, 6): True, (3, 7): True}
+_PRIVATE_LAUNCHERS = ((3, 1), (3, 6), (3, 7))
 _LARGEST_KEPT_SCRATCH = 1 << 20  # floats; beyond this, the kernel takes far longer than an allocation
+
+_Launcher = Callable[[tuple[int, ...], tuple[int, ...]], None]  # of the grid and stream, and the kernel's arguments
 
 _kept_scratch: dict[tuple[int, int], Tensor] = {}
 
@@ -30,19 +32,15 @@ class Program:
 
     def __init__(self, kernel: Any, pointer_types: Sequence[torch.dtype], variant: dict[str, Any]) -> None:
         self._kernel, self._pointer_types, self._variant = kernel, pointer_types, variant
-        self._run: Callable[..., None] | None = None
+        self._run: _Launcher | None = None
 
     def compile(self) -> Any:
         numbers = [name for name in self._kernel.arg_names[len(self._pointer_types) :] if name not in self._variant]
         return self._kernel.warmup(*self._pointer_types, *[0] * len(numbers), grid=(1,), **self._variant)
 
     def load(self, card: Card) -> None:
-        compiled = self.compile()
-        if card.triton in _PRIVATE_LAUNCHERS:
-            self._run = compiled.run  # reading this loads the binary, which sets `function`
-            self._handles = (compiled.function, compiled.packed_metadata, None, None, None)
-            constants = [self._variant[name] for name in self._kernel.arg_names if name in self._variant]
-            self._constants = constants if _PRIVATE_LAUNCHERS[card.triton] else []
+        constants = tuple(self._variant[name] for name in self._kernel.arg_names if name in self._variant)
+        self._run = _private_launcher(self.compile(), card.triton, constants)
 
     def launch(
         self, grid: tuple[int, int, int], stream: int, tensors: Sequence[Tensor], numbers: Sequence[int]
@@ -51,17 +49,34 @@ class Program:
         if self._run is None:
             self._kernel[grid](*tensors, *numbers, **self._variant)
         else:
-            self._run(*grid, stream, *self._handles, *map(Tensor.data_ptr, tensors), *numbers, *self._constants)
+            self._run((*grid, stream), (*map(Tensor.data_ptr, tensors), *numbers))
 
     def prepared(
         self, grid: tuple[int, int, int], stream: int, tensors: Sequence[Tensor], numbers: Sequence[int]
     ) -> Callable[[int, int], None] | None:
         """`launch` as a function of the first two addresses, with `tensors` as the rest, which it does not hold."""
-        if self._run is None:
-            return None
-        run = functools.partial(self._run, *grid, stream, *self._handles)
-        rest = (*map(Tensor.data_ptr, tensors), *numbers, *self._constants)
-        return lambda first, second: run(first, second, *rest)
+        run, place, rest = self._run, (*grid, stream), (*map(Tensor.data_ptr, tensors), *numbers)
+        return None if run is None else lambda first, second: run(place, (first, second) + rest)
+
+
+def _private_launcher(compiled: Any, release: tuple[int, int], constants: tuple[Any, ...]) -> _Launcher | None:
+    """Each release orders its arguments in its own way. The Nones are for hooks and for scratch memory."""
+    if release not in _PRIVATE_LAUNCHERS:
+        return None
+    wrapper = compiled.run  # reading this loads the binary, which sets `function`
+    if getattr(wrapper, "profile_scratch_size", 0):  # a profiler has instrumented the kernel
+        return None
+    launch, function, metadata = wrapper.launch, compiled.function, compiled.packed_metadata
+    settings: tuple[Any, ...]
+    if release == (3, 1):
+        settings = (function, metadata, None, None, None)
+        return lambda place, arguments: launch(*place + settings + arguments)
+    if release == (3, 6):
+        settings = (function, False, wrapper.launch_pdl, None, None, metadata, None, None, None)
+        return lambda place, arguments: launch(*place + settings + arguments + constants)
+    types = (wrapper.arg_annotations, wrapper.kernel_signature)
+    settings = (function, False, wrapper.launch_pdl, metadata, None, None, None, None, None, *types)
+    return lambda place, arguments: launch(*place + settings + (arguments + constants,))
 
 
 def load_all(programs: Sequence[Program], card: Card) -> None:
@@ -82,6 +97,19 @@ def stream_getter(card: Card) -> Callable[[int], int]:
     if card.interpreted:
         return lambda index: 0
     return triton.runtime.driver.active.get_current_stream  # type: ignore[no-any-return]
+
+
+def current_test(card: Card, index: int) -> Callable[[], bool]:
+    """A function that tells whether this device is the current one."""
+    if card.interpreted or torch.cuda.device_count() == 1:
+        return lambda: True
+    return lambda: torch.cuda.current_device() == index
+
+
+def allocator(shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], Tensor]:
+    """Makes empty tensors on the current GPU as torch.compile's code does, in half the time of `new_empty`."""
+    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return functools.partial(torch._C._dynamo.guards._empty_strided_cuda, shape, strides, dtype)
 
 
 def scratch_for(like: Tensor, index: int, stream: int, floats: int, keep: bool) -> Tensor:

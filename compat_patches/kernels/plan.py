@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .cards import Card
-from .launch import Program, is_kept, load_all, scratch_for, stream_getter
+from .launch import Program, allocator, current_test, is_kept, load_all, scratch_for, stream_getter
 from .layouts import Layout, ceil_div, readable
 from .tiles import DEQUANTIZE_TILE, choose_splits, choose_tile, column_tiles, fused_tiles, hqq_period, scratch_floats
 from .triton.dequantize import dequantize_kernel
@@ -48,8 +48,7 @@ class Plan:
         self._layout, self._has_bias, self._dtype, self._card = layout, has_bias, dtype, card
         self._sizes = (layout.out_features, layout.in_features, layout.groups, hqq_period(layout))
         self._device, self._index = device, -1 if card.interpreted else device.index
-        self._may_need_switch = not card.interpreted and torch.cuda.device_count() > 1
-        self._stream_of = stream_getter(card)
+        self._is_current, self._stream_of = current_test(card, self._index), stream_getter(card)
         self._launch_for = functools.lru_cache(maxsize=256)(self._choose_launch)
 
         self._tiles = fused_tiles(layout, act_order, card) if dtype != torch.float32 else ()
@@ -71,7 +70,7 @@ class Plan:
         index = self._index
         if launch is None or x.device != self._device:
             return None
-        if self._may_need_switch and torch.cuda.current_device() != index:
+        if not self._is_current():
             with torch.cuda.device(index):
                 return self.matmul(x, weights, keep_scratch)
         x = readable(x)
@@ -81,23 +80,25 @@ class Plan:
         return out
 
     def prepared(self, like: Tensor, weights: tuple[Tensor, ...]) -> Callable[[Tensor], Tensor | None] | None:
-        """`matmul` for such inputs and these very weights. It serves the default stream, which no graph captures."""
+        """`matmul` for such inputs, these very weights and the current stream, while no graph captures that."""
         launch, index, stream_of = self._launch_for(like.shape), self._index, self._stream_of
-        if launch is None or stream_of(index):
+        stream, is_current, is_capturing = stream_of(index), self._is_current, torch.cuda.is_current_stream_capturing
+        if launch is None or not is_current() or (stream and is_capturing()):
             return None
         program, grid, numbers, out_shape, floats = launch
-        scratch, may_need_switch = scratch_for(like, index, 0, floats, keep=True), self._may_need_switch
-        run = program.prepared(grid, 0, (scratch, *weights), numbers) if is_kept(scratch) else None
+        scratch = scratch_for(like, index, stream, floats, keep=True)
+        run = program.prepared(grid, stream, (scratch, *weights), numbers) if is_kept(scratch) else None
         if run is None:
             return None
+        new_output = allocator(out_shape, like.dtype)
 
         def matmul(x: Tensor, _alive: Tensor = scratch) -> Tensor | None:
             address = x.data_ptr()
-            if address % 16 or not x.is_contiguous() or stream_of(index):
+            if address % 16 or not x.is_contiguous() or not is_current():
                 return None
-            if may_need_switch and torch.cuda.current_device() != index:
+            if stream_of(index) != stream or (stream and is_capturing()):
                 return None
-            out = x.new_empty(*out_shape)
+            out = new_output()
             run(address, out.data_ptr())
             return out
 

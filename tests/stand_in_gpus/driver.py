@@ -35,14 +35,19 @@ def install(folder):
     class Launcher(CudaLauncher):
         def __init__(self, source, metadata):
             super().__init__(source, metadata)
-            self.source = source
+            self.source, launch = source, self.launch
+
+            def announced(*args):  # our kernels call `launch` itself
+                _in_flight[:] = [source]
+                launch(*args)
+
+            self.launch = announced
 
         def __call__(self, *args):
-            _in_flight[:], before = [self.source], len(launches)
+            before = len(launches)
             super().__call__(*args)
-            values = args[_LAUNCH_SETTINGS:]
-            if len(launches) > before and any(hasattr(value, "data_ptr") for value in values):  # not raw addresses
-                interpret(self.source.fn, args[:3], _by_name(self.source, values))
+            if len(launches) > before:
+                interpret(self.source.fn, args[:3], _by_name(self.source, args[_LAUNCH_SETTINGS:]))
 
     triton.runtime.driver.active.launcher_cls = Launcher
 

@@ -33,6 +33,7 @@ def install(folder: str, on_launch: Callable[[int, Any, Any], None] = lambda *la
     _load_stub(Path(folder), on_launch)
     os.environ.update(TRITON_LIBCUDA_PATH=folder, TRITON_CACHE_DIR=folder)
     vars(torch._C)["_cuda_getCurrentRawStream"] = lambda index: 0
+    vars(torch._C._dynamo.guards)["_empty_strided_cuda"] = _empty_strided
     try:
         _activate(folder)
     except (ImportError, AttributeError) as error:
@@ -73,6 +74,10 @@ def _load_stub(folder: Path, on_launch: Callable[[int, Any, Any], None]) -> None
 
 def _is_reachable(address: int) -> bool:
     return owners.get(address) == torch.device("cuda", current.index)
+
+
+def _empty_strided(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu").to("cuda")
 
 
 def _benchmark(launch: Callable[[], object], **settings: object) -> list[float]:
