@@ -56,7 +56,7 @@ class Program:
     ) -> Callable[[int, int], None] | None:
         """`launch` as a function of the first two addresses, with `tensors` as the rest, which it does not hold."""
         run, place, rest = self._run, (*grid, stream), (*map(Tensor.data_ptr, tensors), *numbers)
-        return None if run is None else lambda first, second: run(place, (first, second) + rest)
+        return None if run is None else lambda first, second: run(place, (first, second, *rest))
 
 
 def _private_launcher(compiled: Any, release: tuple[int, int], constants: tuple[Any, ...]) -> _Launcher | None:
@@ -109,7 +109,7 @@ def current_test(card: Card, index: int) -> Callable[[], bool]:
 def allocator(shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], Tensor]:
     """Makes empty tensors on the current GPU as torch.compile's code does, in half the time of `new_empty`."""
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    return functools.partial(torch._C._dynamo.guards._empty_strided_cuda, shape, strides, dtype)
+    return functools.partial(torch._C._dynamo.guards._empty_strided_cuda, shape, strides, dtype)  # type: ignore[attr-defined]
 
 
 def scratch_for(like: Tensor, index: int, stream: int, floats: int, keep: bool) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 from .cards import Card
 from .launch import Program, allocator, current_test, is_kept, load_all, scratch_for, stream_getter
 from .layouts import Layout, ceil_div, readable
-from .tiles import DEQUANTIZE_TILE, choose_splits, choose_tile, column_tiles, fused_tiles, hqq_period, scratch_floats
+from .tiles import DEQUANTIZE_TILE, choose_tiling, column_tiles, fused_tiles, hqq_period, scratch_floats
 from .triton.dequantize import dequantize_kernel
 from .triton.gathering import gathering_kernel
 from .triton.matmul import matmul_kernel
@@ -118,12 +118,12 @@ class Plan:
         layout, rows = self._layout, math.prod(shape[:-1])
         if not self._tiles or not rows or shape[-1:] != (layout.in_features,):
             return None
-        tile = choose_tile(self._tiles, rows, self._card)
-        if tile is None:
+        tiling = choose_tiling(layout, self._tiles, rows, self._card)
+        if tiling is None:
             return None
-        blocks, columns = ceil_div(rows, tile.rows), column_tiles(layout, tile)
-        splits = choose_splits(layout, tile, blocks * columns, rows, self._card)
-        grid, numbers = (blocks, columns, splits), (rows, splits, int(self._has_bias), *self._sizes)
+        tile, splits = tiling
+        grid = (ceil_div(rows, tile.rows), column_tiles(layout, tile), splits)
+        numbers = (rows, splits, int(self._has_bias), *self._sizes)
         out_shape = (*shape[:-1], layout.out_features)
         return _Launch(self._fused[tile], grid, numbers, out_shape, scratch_floats(tile, grid, rows))
 

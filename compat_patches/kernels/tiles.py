@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ class Tile(NamedTuple):
     stages: int
     adjacent: int = 1  # neighbouring columns that one thread holds
     resident: int = 2  # programs that a multiprocessor needs to be busy
+    regroups: bool = False  # whether k is reordered for the tensor cores' sake
 
     @property
     def gathers(self) -> bool:
@@ -39,11 +41,13 @@ def fused_tiles(layout: Layout, act_order: bool, card: Card) -> tuple[Tile, ...]
     if act_order or span(layout, act_order, DEQUANTIZE_TILE) < 16:  # scales outweigh the codes, so a step is short
         tiles = tuple(Tile(rows, 64, 64, 2, 5 if act_order else 3, adjacent=4, resident=4) for rows in (8, 16, 32))
         return (_gathering_tile(layout), *tiles) if act_order and layout.bits != 3 else tiles
-    awq = layout.format == "awq"
+    adjacent = 8 if layout.format == "awq" else 4
+    lean = layout.bits in (2, 4)  # the other widths take more unpacking, or more shared memory
+    regroups = lean and card.triton <= (3, 7)  # Triton 3.9 has no need of it
     resident = 4 if layout.bits < 4 else 2  # narrow codes take more arithmetic per byte
     return (
-        Tile(8, 128, 128, 2, 4, adjacent=8 if awq else 4, resident=resident),
-        Tile(16, 128, 128, 2 if awq else 4, 4, adjacent=8 if awq else 4),
+        Tile(8, 128, 128, 2, 4, adjacent, resident, regroups),
+        Tile(16, 128, 128, 2, 4, adjacent, regroups=regroups) if lean else Tile(16, 128, 128, 4, 4, adjacent),
         Tile(32, 128, 128, 4, 3, adjacent=4),
         Tile(64, 128, 128, 4, 3, adjacent=4),
         Tile(128, 128, 64, 4, 4, adjacent=4),
@@ -67,8 +71,39 @@ def _hqq_tiles(layout: Layout) -> tuple[Tile, ...]:
     return narrow, middle[layout.bits], Tile(64, 128, 64, 4, 2 if layout.bits == 3 else 3, adjacent=slots)
 
 
+def choose_tiling(layout: Layout, tiles: tuple[Tile, ...], rows: int, card: Card) -> tuple[Tile, int] | None:
+    """A tile and how often to split K, or None where expanding the weight once and calling cuBLAS is cheaper."""
+    tile = choose_tile(tiles, rows, card)
+    if tile is None:
+        return None
+    wide = [tile for tile in tiles if tile.rows >= 32]
+    if rows <= 32 or len(wide) < 2:
+        return tile, choose_splits(layout, tile, ceil_div(rows, tile.rows) * column_tiles(layout, tile), rows, card)
+    splits = [count for count in (1, 2, 3, 4, 6, 8) if count <= _most_splits(layout, rows)]
+    best = min(itertools.product(wide, splits), key=lambda tiling: _fused_cost(layout, *tiling, rows, card))
+    return best if _fused_cost(layout, *best, rows, card) <= _expanding_cost(layout, rows, card) else None
+
+
+# Costs are in the time that a program takes for one row of one input. The constants were fitted on an H100.
+
+
+def _fused_cost(layout: Layout, tile: Tile, splits: int, rows: int, card: Card) -> float:
+    """A multiprocessor runs programs in twos. One left alone has no other to hide its waits."""
+    programs = ceil_div(rows, tile.rows) * column_tiles(layout, tile) * splits
+    each = ceil_div(programs, card.multiprocessors)
+    unpacking, waiting, adding_a_row = 36, 28, 700
+    products = (each * (tile.rows + unpacking) + each % 2 * waiting) * layout.in_features / splits
+    return products + (ceil_div(each, 2) * splits * min(rows, tile.rows) * adding_a_row if splits > 1 else 0)
+
+
+def _expanding_cost(layout: Layout, rows: int, card: Card) -> float:
+    expanding, multiplying_a_row, second_launch = 650, 0.54, 20_000
+    share = layout.in_features * layout.out_features / DEQUANTIZE_TILE.columns / card.multiprocessors
+    return share * (expanding + multiplying_a_row * rows) + second_launch
+
+
 def choose_tile(tiles: tuple[Tile, ...], rows: int, card: Card) -> Tile | None:
-    """The cheapest tile, or None where expanding the weight once and calling cuBLAS is cheaper."""
+    """The cheapest tile for a layer that fills the card, or None where expanding it and calling cuBLAS is cheaper."""
     widest = tiles[-1].rows
     most_blocks = 6 if widest == 128 and card.capability[0] == 9 else 2 if widest >= 64 else 1
     return None if rows > widest * most_blocks else cheapest_tile(tiles, rows)
@@ -81,15 +116,19 @@ def cheapest_tile(tiles: tuple[Tile, ...], rows: int) -> Tile:
 
 def choose_splits(layout: Layout, tile: Tile, programs: int, rows: int, card: Card) -> int:
     """Splits K until the card is busy, but keeps each split long enough to repay adding up the partial sums."""
-    shortest = 512 if tile.rows <= 8 else 1024
+    shortest = 512 if tile.rows <= 32 else 1024
     slots = tile.resident * card.multiprocessors
     # Narrow tiles wait for memory and gain from a few programs too many; wide ones would need a second wave.
     to_fill = round(slots / programs) if tile.rows <= 32 else slots // programs
     k = layout.in_features
     one_each = min(card.multiprocessors // programs, k // shortest)
     several_each = min(to_fill, k // max(shortest, 32 * tile.rows))
-    within_dense_size = k // (4 * rows)
-    return max(1, min(max(one_each, several_each), within_dense_size, 16))
+    return max(1, min(max(one_each, several_each), _most_splits(layout, rows)))
+
+
+def _most_splits(layout: Layout, rows: int) -> int:
+    """The partial sums stay smaller than the dense weight."""
+    return max(1, min(layout.in_features // (4 * rows), 16))
 
 
 def scratch_floats(tile: Tile, grid: tuple[int, int, int], rows: int) -> int:

@@ -19,6 +19,7 @@ def matmul_variant(layout: Layout, act_order: bool, tile: Tile, card: Card, over
         "ROWS": tile.rows,
         "WARPS": tile.warps,
         "ADJACENT": tile.adjacent,
+        "REGROUP": tile.regroups,
         "STAGES": tile.stages,
         "ASYNC_PRODUCTS": card.capability[0] == 9 and tile.warps >= 4,
         **_launch(tile, card, overlap and tile.rows <= 32),

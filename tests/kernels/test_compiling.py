@@ -63,6 +63,8 @@ def check_main_loop(compiled, card, variant):
         last_product = ptx.rindex("wgmma.mma_async")
         first_scaling = re.search(r"mul\.f16x2|0x80008000", ptx).start()
         assert "wgmma.wait_group.sync.aligned 0" in ptx[:first_scaling] and first_scaling < last_product
+        products = re.findall(r"HGMMA.*", compiled.asm["sass"])
+        assert not all("gsb0" in product for product in products), f"each product waits for the last: {variant}"
 
 
 def compile_all(sm):

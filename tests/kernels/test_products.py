@@ -5,7 +5,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from compat_patches.kernels import dispatch, plan, twin
+from compat_patches.kernels import dispatch, plan, tiles, twin
 from compat_patches.kernels.cards import card_of
 from tests.oracle import TOLERANCE, assert_product, random_weight, relative_error
 
@@ -51,8 +51,22 @@ def inputs(rows, weight):
     return torch.randn(rows, weight.layout[2]).to(weight.scales)
 
 
+@pytest.fixture
+def tiles_by_rows_alone(monkeypatch):
+    """Layers as small as these would never get the wide tiles."""
+
+    def choose_tiling(layout, fused_tiles, rows, card):
+        tile = tiles.choose_tile(fused_tiles, rows, card)
+        return tile and (tile, 2 if rows > 32 and layout.in_features > tile.depth else 1)
+
+    monkeypatch.setattr(plan, "choose_tiling", choose_tiling)
+    plan.plan_for.cache_clear()
+    yield
+    plan.plan_for.cache_clear()
+
+
 @pytest.mark.parametrize("case", CASES)
-def test_product_and_dense_weight(case, back_end, device, monkeypatch):
+def test_product_and_dense_weight(case, back_end, device, monkeypatch, tiles_by_rows_alone):
     if back_end == "triton":
         monkeypatch.delattr(twin, "dequantize")  # so that a silent fall-back cannot pass
     weight = make(case, device)
@@ -126,7 +140,7 @@ def test_random_shapes(case, leading, back_end, device):
 
 @pytest.mark.parametrize("stored", [torch.float16, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("given", [torch.float16, torch.bfloat16, torch.float32])
-def test_scales_and_input_may_differ_in_type(stored, given, back_end, device):
+def test_scales_and_input_may_differ_in_type(stored, given, back_end, device, tiles_by_rows_alone):
     weight = random_weight("awq", 128, 128, 128, dtype=stored, device=device)
     for rows in (2, 40):
         x = torch.randn(rows, 128, device=device).to(given)
@@ -156,7 +170,7 @@ def test_a_busy_card_gives_the_same_bits_every_time(case):
     """Races between programs, and with the kernel before, show only at full size."""
     format, _, _, group, options = CASES[case]
     weight = random_weight(format, 4096, 4096, group, device="cuda", **options)
-    for rows in (1, 16, 32, 64, 128, 512, 1024):
+    for rows in (1, 16, 32, 64, 128, 256, 512, 1024):
         x = inputs(rows, weight)
         first = linear(x, weight)
         assert_product(first, x, weight)

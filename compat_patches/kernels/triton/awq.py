@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .groups import group_of, load_scales
-from .pairs import centre, pair_up, pick_bytes
+from .pairs import centre, from_halves, pair_up, pick_bytes
 from .tensors import below, load_few, repeat_rows, words_in
 
 
@@ -24,28 +24,59 @@ def nibble_pairs(words: tl.tensor, PAIRS: tl.constexpr, DTYPE: tl.constexpr) -> 
 
 
 @triton.jit
+def codes_from_words(
+    qweight: tl.tensor, stride: tl.tensor, tile: tl.tensor, start: tl.tensor, K: tl.tensor, WHOLE_N: tl.constexpr,
+    WHOLE_K: tl.constexpr, WORDS: tl.constexpr, DEPTH: tl.constexpr, DTYPE: tl.constexpr, STAGED: tl.constexpr,
+) -> tl.tensor:
+    word, k = tile * WORDS + tl.arange(0, WORDS), tl.arange(0, DEPTH)
+    if STAGED:  # staging rows in the order 0 4 1 5 2 6 3 7 halves the bank conflicts of reading them
+        k = k // 8 * 8 + k % 2 * 4 + k % 8 // 2
+    k += start
+    mask = below(word, stride, WHOLE_N)[:, None] & below(k, K, WHOLE_K)[None, :]
+    words = tl.load(qweight + k[None, :] * stride + word[:, None], mask=mask, other=0)
+    if STAGED:
+        words = tl.reshape(tl.permute(tl.reshape(words, (WORDS, DEPTH // 8, 4, 2)), (0, 1, 3, 2)), (WORDS, DEPTH))
+    codes, _unit = nibble_pairs(words, DEPTH // 2, DTYPE)
+    return codes
+
+
+@triton.jit
+def codes_from_halves(
+    qweight: tl.tensor, stride: tl.tensor, tile: tl.tensor, start: tl.tensor, K: tl.tensor, WHOLE_N: tl.constexpr,
+    WHOLE_K: tl.constexpr, WORDS: tl.constexpr, DEPTH: tl.constexpr, DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """The same codes, for threads that each hold half a word: its even columns, or its odd ones.
+
+    One transposing read of shared memory then pairs up the k. Staging in strips of 32 bytes halves its bank conflicts.
+    """
+    half = tile * 2 * WORDS + tl.arange(0, WORDS // 8)[:, None, None] * 16 + tl.arange(0, 16)[None, None, :]
+    k = start + tl.arange(0, DEPTH)[None, :, None]
+    mask = below(half, 2 * stride, WHOLE_N) & below(k, K, WHOLE_K)
+    halves = tl.load(qweight.to(tl.pointer_type(tl.int16)) + k * 2 * stride + half, mask=mask, other=0)
+    pairs = from_halves(tl.reshape(tl.permute(halves, (0, 2, 1)), (2 * WORDS, DEPTH)))
+    pairs = tl.broadcast_to(tl.reshape(pairs, (WORDS, 1, 2, DEPTH // 2)), (WORDS, 4, 2, DEPTH // 2))
+    nibble = tl.arange(0, 8 * WORDS)[:, None] // 2 % 4
+    return tl.reshape(pairs, (8 * WORDS, DEPTH // 2)) >> (nibble // 2 * 8 if DTYPE == tl.float16 else nibble * 4)
+
+
+@triton.jit
 def unpack_awq(
     qweight: tl.tensor, scales: tl.tensor, zeros: tl.tensor, tile: tl.tensor, start: tl.tensor, N: tl.tensor,
     K: tl.tensor, GROUP: tl.constexpr, SPAN: tl.constexpr, N_ALIGN: tl.constexpr, K_ALIGN: tl.constexpr,
-    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, DTYPE: tl.constexpr, THREADS: tl.constexpr,
+    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, DTYPE: tl.constexpr, THREADS: tl.constexpr, STRIDE: tl.constexpr,
 ) -> "tuple[tl.tensor, tl.tensor]":
     WORDS: tl.constexpr = COLUMNS // 8
+    WHOLE_N: tl.constexpr = N_ALIGN >= COLUMNS
+    WHOLE_K: tl.constexpr = K_ALIGN >= DEPTH
     stride = words_in(N, N_ALIGN, 4)
-    word = tile * WORDS + tl.arange(0, WORDS)
-    live_word = below(word, stride, N_ALIGN >= COLUMNS)
+    if STRIDE == 2:
+        codes = codes_from_halves(qweight, stride, tile, start, K, WHOLE_N, WHOLE_K, WORDS, DEPTH, DTYPE)
+    else:
+        codes = codes_from_words(qweight, stride, tile, start, K, WHOLE_N, WHOLE_K, WORDS, DEPTH, DTYPE, THREADS > 0)
 
-    k = tl.arange(0, DEPTH)
-    if THREADS > 0:  # staging rows in the order 0 4 1 5 2 6 3 7 halves the bank conflicts of reading them
-        k = k // 8 * 8 + k % 2 * 4 + k % 8 // 2
-    k += start
-    mask = live_word[:, None] & below(k, K, K_ALIGN >= DEPTH)[None, :]
-    words = tl.load(qweight + k[None, :] * stride + word[:, None], mask=mask, other=0)
-    if THREADS > 0:
-        words = tl.reshape(tl.permute(tl.reshape(words, (WORDS, DEPTH // 8, 4, 2)), (0, 1, 3, 2)), (WORDS, DEPTH))
-    codes, unit = nibble_pairs(words, DEPTH // 2, DTYPE)
-
-    run = start + tl.arange(0, DEPTH // SPAN) * SPAN
-    group, live = group_of(run, GROUP), below(run, K, K_ALIGN >= DEPTH)
-    zero_words = load_few(zeros + group[:, None] * stride + word[None, :], live[:, None] & live_word[None, :], THREADS)
+    run, word = start + tl.arange(0, DEPTH // SPAN) * SPAN, tile * WORDS + tl.arange(0, WORDS)[None, :]
+    group, live = group_of(run, GROUP), below(run, K, WHOLE_K)
+    zero_words = load_few(zeros + group[:, None] * stride + word, live[:, None] & below(word, stride, WHOLE_N), THREADS)
     zero, unit = nibble_pairs(tl.trans(zero_words), DEPTH // 2, DTYPE)
-    return centre(codes, zero, unit, 4, DTYPE), load_scales(scales, group, live, tile, N, N_ALIGN, COLUMNS, THREADS)
+    scale = load_scales(scales, group, live, tile, N, N_ALIGN, COLUMNS, THREADS, STRIDE)
+    return centre(codes, zero, unit, 4, DTYPE), scale

@@ -23,7 +23,7 @@ def dequantize_kernel(
     tile, start = tl.program_id(0), tl.program_id(1) * DEPTH
     centred, scale = unpack(
         qweight, scales, zeros, g_idx, tile, start, N, K, groups, period, FORMAT, BITS, GROUP, SPAN, ZERO_OFFSET,
-        ACT_ORDER, N_ALIGN, K_ALIGN, COLUMNS, DEPTH, tl.float16, 0,
+        ACT_ORDER, N_ALIGN, K_ALIGN, COLUMNS, DEPTH, tl.float16, 0, 1,
     )
     column, live = columns_of(tile, N, period, FORMAT, BITS, SPAN, N_ALIGN, COLUMNS)
     column, live = column[:, None], live[:, None]

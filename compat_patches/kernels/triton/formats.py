@@ -28,16 +28,18 @@ def unpack(
     N: tl.tensor, K: tl.tensor, groups: tl.tensor, period: tl.tensor, FORMAT: tl.constexpr, BITS: tl.constexpr,
     GROUP: tl.constexpr, SPAN: tl.constexpr, ZERO_OFFSET: tl.constexpr, ACT_ORDER: tl.constexpr,
     N_ALIGN: tl.constexpr, K_ALIGN: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, DTYPE: tl.constexpr,
-    THREADS: tl.constexpr,
+    THREADS: tl.constexpr, STRIDE: tl.constexpr,
 ) -> "tuple[tl.tensor, tl.tensor]":
     """The tile from k = start on: [COLUMNS, DEPTH / 2] pairs of `code - zero`, and [COLUMNS, runs] scales.
 
     A run is a stretch of k with one scale. SPAN is how many weights of the tile share a scale.
     THREADS is the size of the block if the tile goes straight to the tensor cores, else 0.
+    STRIDE is how far apart the columns of one thread lie.
     """
     if FORMAT == "awq":
         centred, scale = unpack_awq(
-            qweight, scales, zeros, tile, start, N, K, GROUP, SPAN, N_ALIGN, K_ALIGN, COLUMNS, DEPTH, DTYPE, THREADS
+            qweight, scales, zeros, tile, start, N, K, GROUP, SPAN, N_ALIGN, K_ALIGN, COLUMNS, DEPTH, DTYPE, THREADS,
+            STRIDE,
         )
     elif FORMAT == "gptq":
         centred, scale = unpack_gptq(

@@ -82,4 +82,5 @@ def unpack_gptq(
     else:
         zero = pick_bytes(even, odd, 0x5410 + zero_shift // 16 * 0x2222) >> zero_shift % 16
         zero = (zero & unit * (2**BITS - 1)) + unit * ZERO_OFFSET
-    return centre(codes, zero, unit, BITS, DTYPE), load_scales(scales, group, live, tile, N, N_ALIGN, COLUMNS, THREADS)
+    scale = load_scales(scales, group, live, tile, N, N_ALIGN, COLUMNS, THREADS, 1)
+    return centre(codes, zero, unit, BITS, DTYPE), scale

@@ -58,6 +58,7 @@ def grouped_kernel(
     SPAN: tl.constexpr, ZERO_OFFSET: tl.constexpr, ACT_ORDER: tl.constexpr, N_ALIGN: tl.constexpr,
     K_ALIGN: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr, WARPS: tl.constexpr,
     ADJACENT: tl.constexpr, STAGES: tl.constexpr, ASYNC_PRODUCTS: tl.constexpr, OVERLAP: tl.constexpr,
+    REGROUP: tl.constexpr,
 ) -> None:
     """out[part, slot] = x[slot // sharing] @ the weight of that part of the slot's expert.
 
@@ -79,7 +80,7 @@ def grouped_kernel(
             follow(g_idx, entry + 3), follow(bias, entry + 4), (slot // sharing).to(tl.int64),
             (part * slots + slot).to(tl.int64), place < count, parts * slots, splits, has_bias, N, K, groups, 1, FORMAT,
             BITS, GROUP, SPAN, ZERO_OFFSET, ACT_ORDER, N_ALIGN, K_ALIGN, COLUMNS, DEPTH, ROWS, WARPS, ADJACENT, STAGES,
-            ASYNC_PRODUCTS, OVERLAP,
+            ASYNC_PRODUCTS, OVERLAP, REGROUP,
         )
 
 

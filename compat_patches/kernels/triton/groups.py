@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from .pairs import to_floats
-from .tensors import below, load_few, words_in
+from .pairs import low_half, to_floats
+from .tensors import below, load_few, repeat_columns, words_in
 
 
 @triton.jit
@@ -27,7 +27,7 @@ def load_groups(g_idx: tl.tensor, live: tl.tensor, groups: tl.tensor) -> tl.tens
 @triton.jit
 def load_scales(
     scales: tl.tensor, group: tl.tensor, live: tl.tensor, tile: tl.tensor, N: tl.tensor,
-    N_ALIGN: tl.constexpr, COLUMNS: tl.constexpr, THREADS: tl.constexpr,
+    N_ALIGN: tl.constexpr, COLUMNS: tl.constexpr, THREADS: tl.constexpr, STRIDE: tl.constexpr,
 ) -> tl.tensor:
     """[COLUMNS, groups] scales. Read as int32: Triton prefetches nothing narrower per thread."""
     DTYPE: tl.constexpr = scales.dtype.element_ty
@@ -36,8 +36,10 @@ def load_scales(
     stride = words_in(N, N_ALIGN, BITS)
     pointers = scales.to(tl.pointer_type(tl.int32)) + group[:, None] * stride + word[None, :]
     words = load_few(pointers, live[:, None] & below(word, stride, N_ALIGN >= COLUMNS)[None, :], THREADS)
-    if BITS == 16:
-        values = to_floats(words, DTYPE)
-    else:
+    if BITS == 32:
         values = words.to(tl.float32, bitcast=True)
+    elif STRIDE == 1:
+        values = to_floats(words, DTYPE)
+    else:  # the halves of a word belong to different threads
+        values = low_half(repeat_columns(words, 2) >> tl.arange(0, COLUMNS)[None, :] % 2 * 16, DTYPE)
     return tl.trans(values)

@@ -23,13 +23,13 @@ def matmul_kernel(
     GROUP: tl.constexpr, SPAN: tl.constexpr, ZERO_OFFSET: tl.constexpr, ACT_ORDER: tl.constexpr,
     N_ALIGN: tl.constexpr, K_ALIGN: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr,
     WARPS: tl.constexpr, ADJACENT: tl.constexpr, STAGES: tl.constexpr, ASYNC_PRODUCTS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    OVERLAP: tl.constexpr, REGROUP: tl.constexpr,
 ) -> None:
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
     multiply_tile(
         x, out, scratch, qweight, scales, zeros, g_idx, bias, row % M, row, row < M, M, splits, has_bias, N, K, groups,
         period, FORMAT, BITS, GROUP, SPAN, ZERO_OFFSET, ACT_ORDER, N_ALIGN, K_ALIGN, COLUMNS, DEPTH, ROWS, WARPS,
-        ADJACENT, STAGES, ASYNC_PRODUCTS, OVERLAP,
+        ADJACENT, STAGES, ASYNC_PRODUCTS, OVERLAP, REGROUP,
     )
 
 
@@ -41,7 +41,7 @@ def multiply_tile(
     FORMAT: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr, ZERO_OFFSET: tl.constexpr,
     ACT_ORDER: tl.constexpr, N_ALIGN: tl.constexpr, K_ALIGN: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
     ROWS: tl.constexpr, WARPS: tl.constexpr, ADJACENT: tl.constexpr, STAGES: tl.constexpr,
-    ASYNC_PRODUCTS: tl.constexpr, OVERLAP: tl.constexpr,
+    ASYNC_PRODUCTS: tl.constexpr, OVERLAP: tl.constexpr, REGROUP: tl.constexpr,
 ) -> None:
     """out[row] = x[source] @ weight + bias where `live_row`, of M rows in all. The three are [1, ROWS].
 
@@ -51,6 +51,7 @@ def multiply_tile(
     # bf16's mantissa is too short for an 8-bit code, or for HQQ's fractional zeros.
     UNPACKED: tl.constexpr = tl.float16 if BITS == 8 or FORMAT == "hqq" else DTYPE
     WHOLE: tl.constexpr = K_ALIGN >= DEPTH
+    STRIDE: tl.constexpr = 2 if FORMAT == "awq" and (ADJACENT > 1 and WARPS >= 4) else 1
     N, K = N // N_ALIGN * N_ALIGN, K // K_ALIGN * K_ALIGN  # tells the compiler that wide loads are aligned
     tile, split = tl.program_id(1), tl.program_id(2)
     steps = tl.cdiv(K, DEPTH)
@@ -71,25 +72,28 @@ def multiply_tile(
     live_x = tl.full(source.shape, 1, tl.int1) if ROWS > 32 else live_row
 
     total = tl.zeros((COLUMNS, ROWS), tl.float32)
+    if ASYNC_PRODUCTS and ADJACENT > 1:  # from Triton 3.7, a way round the loop makes every product wait for the last
+        tl.assume(last > first)
     for step in tl.range(first, last, num_stages=STAGES):
         if OVERLAP:
             admit_next_kernel(handover - step)
         start = step * DEPTH
         centred, scale = unpack(
             qweight, scales, zeros, g_idx, tile, start, N, K, groups, period, FORMAT, BITS, GROUP, SPAN, ZERO_OFFSET,
-            ACT_ORDER, N_ALIGN, K_ALIGN, COLUMNS, DEPTH, UNPACKED, WARPS * 32 if ADJACENT > 1 else 0,
+            ACT_ORDER, N_ALIGN, K_ALIGN, COLUMNS, DEPTH, UNPACKED, WARPS * 32 if ADJACENT > 1 else 0, STRIDE,
         )
         if UNPACKED != DTYPE:
             centred = from_floats(to_floats(centred, UNPACKED).to(tl.float32).to(DTYPE), DEPTH // 2)
         if scale.shape[1] == 1 and ROWS <= 32:  # there are fewer sums than weights, so scale the sums
-            centred = deal(centred, WARPS, ADJACENT)
-            sums = add_product(tl.zeros_like(total), centred, x_rows, live_x, start, K, WHOLE, ADJACENT)
-            total += sums * deal(scale, WARPS, ADJACENT).to(tl.float32)
+            centred = deal(centred, WARPS, ADJACENT, STRIDE)
+            sums = add_product(tl.zeros_like(total), centred, x_rows, live_x, start, K, WHOLE, ADJACENT, REGROUP)
+            total += sums * deal(scale, WARPS, ADJACENT, STRIDE).to(tl.float32)
         else:
             ready = await_products() if ASYNC_PRODUCTS else 0
             scaled = multiply(centred, from_floats(scale.to(DTYPE), DEPTH // 2), ready, DTYPE)
-            total = add_product(total, deal(scaled, WARPS, ADJACENT), x_rows, live_x, start, K, WHOLE, ADJACENT)
-    total = collect(total, WARPS, ADJACENT)
+            scaled = deal(scaled, WARPS, ADJACENT, STRIDE)
+            total = add_product(total, scaled, x_rows, live_x, start, K, WHOLE, ADJACENT, REGROUP)
+    total = collect(total, WARPS, ADJACENT, STRIDE)
 
     column, live_column = columns_of(tile, N, period, FORMAT, BITS, SPAN, N_ALIGN, COLUMNS)
     store_sums(total, out, scratch, bias, seen, row, live_row, column, live_column, M, N, splits, has_bias, WARPS)

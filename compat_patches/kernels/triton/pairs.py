@@ -76,6 +76,17 @@ def from_floats(values: tl.tensor, PAIRS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def from_halves(halves: tl.tensor) -> tl.tensor:
+    """[a, 2b] int16 as [a, b] pairs."""
+    if INTERPRETED:
+        pairs = from_floats(halves, halves.shape[1] // 2)
+    else:  # costs nothing where the two arrived in one register
+        even, odd = even_and_odd_columns(halves)
+        pairs = tl.inline_asm_elementwise("mov.b32 $0, {$1, $2};", "=r,h,h", [even, odd], tl.int32, True, 1)
+    return pairs
+
+
+@triton.jit
 def subtract(a: tl.tensor, b: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     if INTERPRETED:
         exact = to_floats(a, DTYPE).to(tl.float32) - to_floats(b, DTYPE).to(tl.float32)
