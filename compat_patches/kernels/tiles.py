@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from typing import NamedTuple
 
@@ -19,6 +18,7 @@ class Tile(NamedTuple):
     adjacent: int = 1  # neighbouring columns that one thread holds
     resident: int = 2  # programs that a multiprocessor needs to be busy
     regroups: bool = False  # whether k is reordered for the tensor cores' sake
+    shortest: int = 1024  # inputs that a split of more than 8 rows needs to repay adding up the partial sums
 
     @property
     def gathers(self) -> bool:
@@ -47,8 +47,8 @@ def fused_tiles(layout: Layout, act_order: bool, card: Card) -> tuple[Tile, ...]
     resident = 4 if layout.bits < 4 else 2  # narrow codes take more arithmetic per byte
     return (
         Tile(8, 128, 128, 2, 4, adjacent, resident, regroups),
-        Tile(16, 128, 128, 2, 4, adjacent, regroups=regroups) if lean else Tile(16, 128, 128, 4, 4, adjacent),
-        Tile(32, 128, 128, 4, 3, adjacent=4),
+        Tile(16, 128, 128, 2, 4, adjacent, 2, regroups, shortest=512) if lean else Tile(16, 128, 128, 4, 4, adjacent),
+        Tile(32, 128, 128, 4, 3, adjacent=4, shortest=512),
         Tile(64, 128, 128, 4, 3, adjacent=4),
         Tile(128, 128, 64, 4, 4, adjacent=4),
     )
@@ -80,8 +80,8 @@ def choose_tiling(layout: Layout, tiles: tuple[Tile, ...], rows: int, card: Card
     if rows <= 32 or len(wide) < 2:
         return tile, choose_splits(layout, tile, ceil_div(rows, tile.rows) * column_tiles(layout, tile), rows, card)
     splits = [count for count in (1, 2, 3, 4, 6, 8) if count <= _most_splits(layout, rows)]
-    best = min(itertools.product(wide, splits), key=lambda tiling: _fused_cost(layout, *tiling, rows, card))
-    return best if _fused_cost(layout, *best, rows, card) <= _expanding_cost(layout, rows, card) else None
+    cost, tile, count = min((_fused_cost(layout, tile, n, rows, card), tile, n) for tile in wide for n in splits)
+    return (tile, count) if cost <= _expanding_cost(layout, rows, card) else None
 
 
 # Costs are in the time that a program takes for one row of one input. The constants were fitted on an H100.
@@ -116,7 +116,7 @@ def cheapest_tile(tiles: tuple[Tile, ...], rows: int) -> Tile:
 
 def choose_splits(layout: Layout, tile: Tile, programs: int, rows: int, card: Card) -> int:
     """Splits K until the card is busy, but keeps each split long enough to repay adding up the partial sums."""
-    shortest = 512 if tile.rows <= 32 else 1024
+    shortest = 512 if tile.rows <= 8 else tile.shortest
     slots = tile.resident * card.multiprocessors
     # Narrow tiles wait for memory and gain from a few programs too many; wide ones would need a second wave.
     to_fill = round(slots / programs) if tile.rows <= 32 else slots // programs

@@ -3,6 +3,10 @@
 import triton
 import triton.language as tl
 
+from ..cards import triton_release
+
+SKIPPABLE_LOOPS_SERIALISE = tl.constexpr((triton_release() or ()) >= (3, 7))
+
 
 @triton.jit
 def await_previous_kernel() -> None:
@@ -37,3 +41,10 @@ def await_products() -> tl.tensor:
     that they still read. The results are silently wrong for some tiles and by luck right for others.
     """
     return tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
+def promise_steps(loop_runs: tl.tensor) -> None:
+    """From Triton 3.7, ptxas makes each product wait for the one before if the loop around them might be skipped."""
+    if SKIPPABLE_LOOPS_SERIALISE:
+        tl.assume(loop_runs)

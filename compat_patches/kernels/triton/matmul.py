@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from .formats import columns_of, unpack
-from .hopper import admit_next_kernel, await_previous_kernel, await_products, prefetch
+from .hopper import admit_next_kernel, await_previous_kernel, await_products, prefetch, promise_steps
 from .pairs import from_floats, multiply, to_floats
 from .split_k import peek_counter, store_sums
 from .tensor_cores import add_product, collect, deal
@@ -72,8 +72,8 @@ def multiply_tile(
     live_x = tl.full(source.shape, 1, tl.int1) if ROWS > 32 else live_row
 
     total = tl.zeros((COLUMNS, ROWS), tl.float32)
-    if ASYNC_PRODUCTS and ADJACENT > 1:  # from Triton 3.7, a way round the loop makes every product wait for the last
-        tl.assume(last > first)
+    if ASYNC_PRODUCTS:
+        promise_steps(last > first)
     for step in tl.range(first, last, num_stages=STAGES):
         if OVERLAP:
             admit_next_kernel(handover - step)
