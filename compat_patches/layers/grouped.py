@@ -60,27 +60,28 @@ class _Binding:
         self._act_fn: Any = None if type(act_fn).__name__ in _SILU else act_fn
 
     def call_for(self, x: Tensor, top_k: int) -> RunExperts | None:
+        if self._tables is None:
+            return None
         key = (x.dtype, x.device, x.shape[-1])
         if key not in self._plans:
-            self._plans[key] = self._plan_for(*key)
-        plan = self._plans[key]
-        if plan is None or self._tables is None:
+            self._plans[key] = _plan_for(*self._tables, *key)
+        if (plan := self._plans[key]) is None:
             return None
         if plan.loop_is_faster(x.numel() // key[2], top_k) and not _is_capturing(x):
             return None
         return functools.partial(plan.run, *self._tables, self._act_fn)
 
-    def _plan_for(self, dtype: torch.dtype, device: torch.device, width: int) -> GroupedPlan | None:
-        if self._tables is None:
-            return None
-        inward, outward = self._tables
-        scales, layout = inward.views[1], inward.kind.layout
-        card = dispatch.serving_card(layout, scales, dtype)
-        if card is None or device != scales.device or width != layout.in_features:
-            return None
-        from ..kernels.grouped import grouped_plan_for
 
-        return grouped_plan_for(inward.kind, outward.kind, dtype, device, card)
+def _plan_for(
+    inward: WeightTable, outward: WeightTable, dtype: torch.dtype, device: torch.device, width: int
+) -> GroupedPlan | None:
+    scales, layout = inward.views[1], inward.kind.layout
+    card = dispatch.serving_card(layout, scales, dtype)
+    if card is None or device != scales.device or width != layout.in_features:
+        return None
+    from ..kernels.grouped import grouped_plan_for
+
+    return grouped_plan_for(inward.kind, outward.kind, dtype, device, card)
 
 
 def _looks_packed(experts: nn.Module) -> bool:

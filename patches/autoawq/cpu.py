@@ -29,9 +29,8 @@ def back_up_by_copy(module: ModuleType, editor: Editor) -> None:
 def load_without_ipex(module: ModuleType, editor: Editor) -> None:
     def loader(original: Function) -> Function:
         def from_quantized(*args: Any, **kwargs: Any) -> Any:
-            has_intels_kernels = vars(module).get("ipex_available") or vars(module).get(
-                "qbits_available"
-            )  # until 0.2.7
+            flags = ("ipex_available", "qbits_available")  # the second until 0.2.7
+            has_intels_kernels = any(map(vars(module).get, flags))
             if has_intels_kernels or module.get_best_device() != "cpu":
                 return original(*args, **kwargs)
             # Upstream insists on IPEX when the answer equals the string "cpu", which a device does not.

@@ -20,7 +20,16 @@ from compat_patches.probing_run import note_stand_in
 from compat_patches.record import CannotCheck
 
 from .conditions import hide_gpus, refusal, upstream
-from .tiny import GROUP_SIZE, TOKENS, assert_logits, logits, save_tiny_model, tiny_tokenizer, write_checkpoint
+from .tiny import (
+    GROUP_SIZE,
+    TOKENS,
+    assert_experts_packed,
+    assert_logits,
+    logits,
+    save_tiny_model,
+    tiny_tokenizer,
+    write_checkpoint,
+)
 
 _RESCALE_ONLY: dict[str, Any] = {"export_compatible": True, "apply_clip": False}
 
@@ -63,8 +72,7 @@ def calibration() -> None:
 def experts() -> None:
     model = _auto().from_pretrained(save_tiny_model("mixtral", num_hidden_layers=1))
     _quantize(model, torch.full_like(TOKENS, 5))  # one token reaches two of the four experts
-    packed = [name for name in model.model.state_dict() if ".experts." in name and name.endswith(".qweight")]
-    assert len(packed) == 12, f"{len(packed)} of the experts' 12 layers are quantized"
+    assert_experts_packed(model.model)
 
 
 def router_scaling() -> None:

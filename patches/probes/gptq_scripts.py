@@ -12,7 +12,16 @@ import torch
 from torch import Tensor
 
 from .conditions import best_device, gpus, hide_gpus, refusal, upstream
-from .tiny import GROUP_SIZE, TOKENS, assert_logits, logits, save_tiny_model, tiny_model, write_checkpoint
+from .tiny import (
+    GROUP_SIZE,
+    TOKENS,
+    assert_experts_packed,
+    assert_logits,
+    logits,
+    save_tiny_model,
+    tiny_model,
+    write_checkpoint,
+)
 
 _ROUNDING_NOISE = 0.4  # random weights have no redundancy, so four bits cost them far more than a trained model
 
@@ -54,8 +63,7 @@ def calibration() -> None:
 
 def new_models() -> None:
     model = _quantized_like_the_original("qwen2_moe", num_hidden_layers=1)
-    packed = [name for name in model.model.state_dict() if ".experts." in name and name.endswith(".qweight")]
-    assert len(packed) == 12, f"{len(packed)} of the experts' 12 layers are quantized"
+    assert_experts_packed(model.model)
 
 
 def offload() -> None:
@@ -88,10 +96,10 @@ def fusing() -> None:
     assert_logits(logits(_load_quantized(folder, inject_fused_attention=True).model), expected, "the fused model")
 
 
-def _load_dense(folder: str, group_size: int = GROUP_SIZE, **options: Any) -> Any:
+def _load_dense(folder: str, group_size: int = GROUP_SIZE) -> Any:
     auto_gptq = upstream("auto_gptq")
     settings = auto_gptq.BaseQuantizeConfig(bits=4, group_size=group_size, desc_act=False, damp_percent=0.1)
-    return auto_gptq.AutoGPTQForCausalLM.from_pretrained(folder, settings, **options)
+    return auto_gptq.AutoGPTQForCausalLM.from_pretrained(folder, settings)
 
 
 def _load_quantized(folder: Path, **options: Any) -> Any:

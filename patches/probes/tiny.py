@@ -117,6 +117,12 @@ def assert_logits(got: Tensor, expected: Tensor, whose: str, limit: float = 0.02
     assert error < limit, f"the logits of {whose} are off by {error:.1%}"
 
 
+def assert_experts_packed(model: Any) -> None:
+    """For a model of one block of four experts."""
+    packed = [name for name in model.state_dict() if ".experts." in name and name.endswith(".qweight")]
+    assert len(packed) == 12, f"{len(packed)} of the experts' 12 layers are quantized"
+
+
 def tiny_tokenizer() -> Any:
     """One token for each printable character."""
     from tokenizers import Tokenizer, decoders, models

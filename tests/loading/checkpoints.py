@@ -10,9 +10,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from compat_patches.patches.probes.conditions import best_device
 from compat_patches.patches.probes.tiny import assert_logits, logits, write_checkpoint
 
-DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
+DEVICE = best_device()
 
 
 class Checkpoint(NamedTuple):

@@ -4,9 +4,9 @@ import types
 
 import pytest
 import torch
-from packaging.version import Version
 
 import compat_patches
+from compat_patches.patches.transformers.loading.upstream import is_at_least
 
 from ..processes import run_python
 from ..stand_in_gpus import on_stand_in_gpus
@@ -103,10 +103,6 @@ def logits(model):
         return [model(tokens[:, :length], use_cache=False).logits.cpu() for length in LENGTHS]
 
 
-def transformers_is_before(release):
-    return Version(upstream("transformers").__version__) < Version(release)
-
-
 def with_rotary_on_cpu(name):
     model = build(name).to("cuda:1")
     assert [module.cpu() for module in rotary_modules(model)]
@@ -123,7 +119,7 @@ def remote_module(monkeypatch, source):
 
 @on_stand_in_gpus
 def test_rotary_left_on_the_cpu_fails_without_the_patch(patches):
-    if not transformers_is_before("4.50"):
+    if is_at_least("transformers", "4.50"):
         pytest.skip("from transformers 4.50 these families move their frequencies, and only the positions fail")
     patches(COMPAT_PATCHES_DISABLE=PATCH)
     for name in MODELS.keys() - {"longrope"}:  # which makes its frequencies anew for each input
@@ -202,7 +198,7 @@ def test_remote_code_is_patched_also_when_it_is_loaded_again(patches, tmp_path):
 
 @on_stand_in_gpus
 def test_vision_rotary_that_is_given_no_activations_stays_where_it_is(patches):
-    if not transformers_is_before("5.0"):
+    if is_at_least("transformers", "5.0"):
         pytest.skip("it takes activations in later releases")
     module = upstream("transformers.models.qwen2_vl.modeling_qwen2_vl").VisionRotaryEmbedding(8).to("cuda:1")
     got = [module(size) for size in (5, torch.tensor(5))]
@@ -244,7 +240,7 @@ def check_gptq_loop(patches):
     model, tokens = tiny_model("llama").half(), torch.randint(3, 64, (4, 32))
     got = quantize_with_gptq(model, tokens)
     patches(COMPAT_PATCHES_DISABLE=PATCH)
-    if transformers_is_before("4.50"):  # whose own fix is enough for this loop
+    if not is_at_least("transformers", "4.50"):  # whose own fix is enough for this loop
         with pytest.raises(RuntimeError, match=TWO_DEVICES):
             quantize_with_gptq(model, tokens)
     model.model.rotary_emb.to("cuda:0")
@@ -252,7 +248,7 @@ def check_gptq_loop(patches):
 
 
 def check_awq_loop(patches, folder, gpus):
-    if not transformers_is_before("4.48"):
+    if is_at_least("transformers", "4.48"):
         pytest.skip("AutoAWQ's loop fails for other reasons on later releases of transformers")
     model = tiny_model("llama").half()
     got = quantize_with_awq(model, folder, gpus)

@@ -7,10 +7,11 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from compat_patches.patches.probes.conditions import best_device
 from compat_patches.patches.probes.tiny import GROUP_SIZE, TOKENS, logits, tiny_tokenizer
 from tests.patches.libraries import upstream
 
-DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
+DEVICE = best_device()
 
 
 class Awq:
