@@ -64,7 +64,7 @@ class _Binding:
             return None
         key = (x.dtype, x.device, x.shape[-1])
         if key not in self._plans:
-            self._plans[key] = _plan_for(*self._tables, *key)
+            self._plans[key] = _plan_for(self._tables, *key)
         if (plan := self._plans[key]) is None:
             return None
         if plan.loop_is_faster(x.numel() // key[2], top_k) and not _is_capturing(x):
@@ -73,8 +73,9 @@ class _Binding:
 
 
 def _plan_for(
-    inward: WeightTable, outward: WeightTable, dtype: torch.dtype, device: torch.device, width: int
+    tables: tuple[WeightTable, WeightTable], dtype: torch.dtype, device: torch.device, width: int
 ) -> GroupedPlan | None:
+    inward, outward = tables
     scales, layout = inward.views[1], inward.kind.layout
     card = dispatch.serving_card(layout, scales, dtype)
     if card is None or device != scales.device or width != layout.in_features:

@@ -123,13 +123,40 @@ def test_two_threads(side_streams, case, device):
         assert all((outs == want).all() for outs, want in zip(pool.map(work, inputs), wants))
 
 
+@pytest.mark.gpu
+def test_a_repeated_call_follows_the_stream_and_steps_aside_for_a_capture(case):
+    layer, x, want = case
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    late = torch.zeros_like(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(50_000_000)  # a launch on the default stream would read zeros
+        late.copy_(x)
+        outs = [layer(late) for _ in range(3)]
+        with torch.cuda.graph(graph, stream=side):
+            outs.append(layer(late))
+        graph.replay()
+    side.synchronize()
+    assert all(torch.equal(out, want) for out in [*outs, layer(x)])
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
+def test_a_repeated_call_returns_an_ordinary_tensor(mode, case):
+    layer, x, want = case
+    with mode():
+        outs = [layer(x) for _ in range(3)]
+        assert len({out.data_ptr() for out in outs}) == 3
+        assert outs[-1].stride() == want.stride()
+        assert outs[-1].is_inference() == torch.is_inference_mode_enabled()
+
+
 @pytest.mark.two_gpus
 def test_second_gpu(case):
     layer, x, want = case
     many = torch.randn(1000, K).to(x)
     want_many = layer(many)
     layer.to("cuda:1")
-    for given, expected in ((x, want), (many, want_many)):
+    for given, expected in ((x, want), (x, want), (many, want_many)):
         out = layer(given.to("cuda:1"))
         assert (out.device.index, torch.cuda.current_device()) == (1, 0)
         assert torch.equal(out.cpu(), expected.cpu())
