@@ -5,8 +5,6 @@ import triton.language as tl
 
 from ..cards import triton_release
 
-SKIPPABLE_LOOPS_SERIALISE = tl.constexpr((triton_release() or ()) >= (3, 7))
-
 
 @triton.jit
 def await_previous_kernel() -> None:
@@ -44,7 +42,9 @@ def await_products() -> tl.tensor:
 
 
 @triton.jit
-def promise_steps(loop_runs: tl.tensor) -> None:
-    """From Triton 3.7, ptxas makes each product wait for the one before if the loop around them might be skipped."""
-    if SKIPPABLE_LOOPS_SERIALISE:
-        tl.assume(loop_runs)
+def promise_nothing(fact: tl.tensor) -> None:
+    pass
+
+
+# From Triton 3.7, ptxas makes each product wait for the one before, unless it knows that their loop is not skipped.
+promise = tl.assume if (triton_release() or ()) >= (3, 7) else promise_nothing

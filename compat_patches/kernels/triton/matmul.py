@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from .formats import columns_of, unpack
-from .hopper import admit_next_kernel, await_previous_kernel, await_products, prefetch, promise_steps
+from .hopper import admit_next_kernel, await_previous_kernel, await_products, prefetch, promise
 from .pairs import from_floats, multiply, to_floats
 from .split_k import peek_counter, store_sums
 from .tensor_cores import add_product, collect, deal
@@ -73,7 +73,7 @@ def multiply_tile(
 
     total = tl.zeros((COLUMNS, ROWS), tl.float32)
     if ASYNC_PRODUCTS:
-        promise_steps(last > first)
+        promise(last > first)
     for step in tl.range(first, last, num_stages=STAGES):
         if OVERLAP:
             admit_next_kernel(handover - step)
