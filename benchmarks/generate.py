@@ -17,7 +17,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, StaticCache
 import compat_patches
 
 from . import contenders
-from .timing import capture, machine, replay_microseconds, wall_seconds
+from .timing import capture, machine, replay_microseconds, use_capturable_stream, wall_seconds
 
 PROMPT, NEW_TOKENS, CACHE, ROUNDS = 128, 33, 160, 5
 CONFIG = LlamaConfig(
@@ -49,10 +49,9 @@ def graph_tokens_per_second(model: nn.Module, prompt: torch.Tensor) -> float:
     position = torch.tensor([[PROMPT]], device="cuda")
     mask = torch.zeros(1, 1, 1, CACHE, device="cuda").half()  # a boolean one is converted in each layer
     mask[..., PROMPT + 1 :] = -torch.inf
-    with torch.cuda.stream(torch.cuda.Stream()):
-        model(prompt, past_key_values=cache)
-        step = functools.partial(model, prompt[:, :1], mask, position_ids=position, past_key_values=cache)
-        return 1e6 / replay_microseconds(capture([step]))
+    model(prompt, past_key_values=cache)
+    step = functools.partial(model, prompt[:, :1], mask, position_ids=position, past_key_values=cache)
+    return 1e6 / replay_microseconds(capture([step]))
 
 
 def host_microseconds(model: nn.Module) -> float:
@@ -63,6 +62,7 @@ def host_microseconds(model: nn.Module) -> float:
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     print(machine())
+    use_capturable_stream()  # and no other until the graphs are timed: with several in use, every replay is slower
     torch.set_default_dtype(torch.float16)
     with torch.device("cuda"):
         fp16 = LlamaForCausalLM(CONFIG).eval()
@@ -74,14 +74,18 @@ def main() -> None:
     prompt = torch.randint(0, CONFIG.vocab_size, (1, PROMPT), device="cuda")
 
     cold, graph, host = {}, {}, {}
+    for name, (model, patched) in field.items():
+        compat_patches.apply() if patched else compat_patches.undo()
+        cold[name], graph[name] = generate_seconds(model, prompt, 2), graph_tokens_per_second(model, prompt)
+
+    torch.cuda.set_stream(torch.cuda.default_stream())
     first, whole = ({name: [] for name in field} for _ in range(2))
     for round_ in range(ROUNDS):  # taking turns, since the host's speed drifts
         for name, (model, patched) in field.items():
             compat_patches.apply() if patched else compat_patches.undo()
             if round_ == 0:
-                cold[name] = generate_seconds(model, prompt, 2)
                 generate_seconds(model, prompt, NEW_TOKENS)  # attention plans each length once
-                graph[name], host[name] = graph_tokens_per_second(model, prompt), host_microseconds(model)
+                host[name] = host_microseconds(model)
             generate_seconds(model, prompt, 2)  # turning the patches on again makes each layer check its tensors
             first[name].append(generate_seconds(model, prompt, 1))
             whole[name].append(generate_seconds(model, prompt, NEW_TOKENS))

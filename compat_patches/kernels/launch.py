@@ -96,7 +96,16 @@ def stream_getter(card: Card) -> Callable[[int], int]:
     """A function from a device index to its current stream."""
     if card.interpreted:
         return lambda index: 0
-    return triton.runtime.driver.active.get_current_stream  # type: ignore[no-any-return]
+    stream_of: Callable[[int], int] = triton.runtime.driver.active.get_current_stream
+    if card.triton >= (3, 2):
+        return stream_of
+
+    def with_context(index: int) -> int:
+        """An older launcher fails in a thread that has no CUDA context yet. Any call to the runtime binds one."""
+        torch.cuda.is_current_stream_capturing()
+        return stream_of(index)
+
+    return with_context
 
 
 def current_test(card: Card, index: int) -> Callable[[], bool]:

@@ -13,7 +13,8 @@ from torch import Tensor
 from .cards import Card
 from .launch import Program, allocator, current_test, is_kept, load_all, scratch_for, stream_getter
 from .layouts import Layout, ceil_div, readable
-from .tiles import DEQUANTIZE_TILE, choose_tiling, column_tiles, fused_tiles, hqq_period, scratch_floats
+from .tiles import DEQUANTIZE_TILE, column_tiles, fused_tiles, hqq_period, scratch_floats
+from .tiling import choose_tiling
 from .triton.dequantize import dequantize_kernel
 from .triton.gathering import gathering_kernel
 from .triton.matmul import matmul_kernel

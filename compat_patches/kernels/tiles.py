@@ -1,4 +1,4 @@
-"""Chooses tiles and splits by formula, from the layout, the row count and the card. Nothing is tuned at run time."""
+"""The tiles for each layout and card, and the grids that they make. Nothing is tuned at run time."""
 
 from __future__ import annotations
 
@@ -71,37 +71,6 @@ def _hqq_tiles(layout: Layout) -> tuple[Tile, ...]:
     return narrow, middle[layout.bits], Tile(64, 128, 64, 4, 2 if layout.bits == 3 else 3, adjacent=slots)
 
 
-def choose_tiling(layout: Layout, tiles: tuple[Tile, ...], rows: int, card: Card) -> tuple[Tile, int] | None:
-    """A tile and how often to split K, or None where expanding the weight once and calling cuBLAS is cheaper."""
-    tile = choose_tile(tiles, rows, card)
-    if tile is None:
-        return None
-    wide = [tile for tile in tiles if tile.rows >= 32]
-    if rows <= 32 or len(wide) < 2:
-        return tile, choose_splits(layout, tile, ceil_div(rows, tile.rows) * column_tiles(layout, tile), rows, card)
-    splits = [count for count in (1, 2, 3, 4, 6, 8) if count <= _most_splits(layout, rows)]
-    cost, tile, count = min((_fused_cost(layout, tile, n, rows, card), tile, n) for tile in wide for n in splits)
-    return (tile, count) if cost <= _expanding_cost(layout, rows, card) else None
-
-
-# Costs are in the time that a program takes for one row of one input. The constants were fitted on an H100.
-
-
-def _fused_cost(layout: Layout, tile: Tile, splits: int, rows: int, card: Card) -> float:
-    """A multiprocessor runs programs in twos. One left alone has no other to hide its waits."""
-    programs = ceil_div(rows, tile.rows) * column_tiles(layout, tile) * splits
-    each = ceil_div(programs, card.multiprocessors)
-    unpacking, waiting, adding_a_row = 36, 28, 700
-    products = (each * (tile.rows + unpacking) + each % 2 * waiting) * layout.in_features / splits
-    return products + (ceil_div(each, 2) * splits * min(rows, tile.rows) * adding_a_row if splits > 1 else 0)
-
-
-def _expanding_cost(layout: Layout, rows: int, card: Card) -> float:
-    expanding, multiplying_a_row, second_launch = 650, 0.54, 20_000
-    share = layout.in_features * layout.out_features / DEQUANTIZE_TILE.columns / card.multiprocessors
-    return share * (expanding + multiplying_a_row * rows) + second_launch
-
-
 def choose_tile(tiles: tuple[Tile, ...], rows: int, card: Card) -> Tile | None:
     """The cheapest tile for a layer that fills the card, or None where expanding it and calling cuBLAS is cheaper."""
     widest = tiles[-1].rows
@@ -123,10 +92,10 @@ def choose_splits(layout: Layout, tile: Tile, programs: int, rows: int, card: Ca
     k = layout.in_features
     one_each = min(card.multiprocessors // programs, k // shortest)
     several_each = min(to_fill, k // max(shortest, 32 * tile.rows))
-    return max(1, min(max(one_each, several_each), _most_splits(layout, rows)))
+    return max(1, min(max(one_each, several_each), most_splits(layout, rows)))
 
 
-def _most_splits(layout: Layout, rows: int) -> int:
+def most_splits(layout: Layout, rows: int) -> int:
     """The partial sums stay smaller than the dense weight."""
     return max(1, min(layout.in_features // (4 * rows), 16))
 

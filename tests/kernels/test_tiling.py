@@ -6,7 +6,8 @@ import pytest
 
 from compat_patches.kernels.cards import Card
 from compat_patches.kernels.layouts import Layout, ceil_div
-from compat_patches.kernels.tiles import choose_tiling, column_tiles, fused_tiles
+from compat_patches.kernels.tiles import column_tiles, fused_tiles
+from compat_patches.kernels.tiling import choose_tiling
 
 H100, RTX_4090, T4 = Card((9, 0), 132, (3, 6)), Card((8, 9), 128, (3, 6)), Card((7, 5), 40, (3, 1))
 
