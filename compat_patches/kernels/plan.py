@@ -107,12 +107,14 @@ class Plan:
 
     def dequantize(self, weights: tuple[Tensor, ...]) -> Tensor:
         """The dense [K, N] weight."""
+        if not self._is_current():
+            with torch.cuda.device(self._index):
+                return self.dequantize(weights)
         n, k = self._sizes[:2]
         transposed = self._layout.format == "hqq"
         dense = weights[0].new_empty((n, k) if transposed else (k, n), dtype=self._dtype)
         grid = (column_tiles(self._layout, DEQUANTIZE_TILE), ceil_div(k, DEQUANTIZE_TILE.depth), 1)
-        with torch.cuda.device(self._index):
-            self._dequantize.launch(grid, self._stream_of(self._index), (dense, *weights[:4]), self._sizes)
+        self._dequantize.launch(grid, self._stream_of(self._index), (dense, *weights[:4]), self._sizes)
         return dense.T if transposed else dense
 
     def _choose_launch(self, shape: torch.Size) -> _Launch | None:

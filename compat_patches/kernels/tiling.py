@@ -11,12 +11,13 @@ from .cards import Card
 from .layouts import Layout, ceil_div
 from .tiles import Tile, choose_splits, choose_tile, column_tiles, most_splits
 
-_UNPACKING = 36  # for each input
+_UNPACKING = 44  # for each input
 _WAITING_ALONE = 28  # for each input
 _ADDING_A_ROW = 700  # of partial sums
 _EXPANDING = 650  # for each input
 _DENSE_ROW = 0.54  # cuBLAS, for each input
-_SECOND_LAUNCH = 20_000
+_SECOND_LAUNCH = 60_000  # partly for the host, which pays more for it than the card does
+_MOST_BLOCKS = 6  # of rows; beyond, a narrow tile is slower than its cost says
 _COLUMNS = 128  # of the program that sets the unit
 
 
@@ -26,9 +27,11 @@ def choose_tiling(layout: Layout, tiles: tuple[Tile, ...], rows: int, card: Card
     if tile is None:
         return None
     wide = [tile for tile in tiles if tile.rows >= 32]
-    if rows <= 32 or len(wide) < 2:  # HQQ and act-order, whose unpacking costs more, have one wide tile
+    costs_apply = len(wide) > 1 and layout.bits != 3  # HQQ, act-order and three bits take far more unpacking
+    if rows <= 32 or not costs_apply:
         return tile, choose_splits(layout, tile, _programs(layout, tile, rows), rows, card)
     splits = [count for count in (1, 2, 3, 4, 6, 8) if count <= most_splits(layout, rows)]
+    wide = [tile for tile in wide if rows <= _MOST_BLOCKS * tile.rows]
     cost, tile, count = min((_fused_cost(layout, tile, n, rows, card), tile, n) for tile in wide for n in splits)
     return (tile, count) if cost <= _expanding_cost(layout, rows, card) else None
 

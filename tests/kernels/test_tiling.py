@@ -37,6 +37,6 @@ def test_a_prompt_keeps_most_of_the_card_busy_however_small_the_layer(k, n):
 
 
 def test_a_small_layer_is_expanded_at_fewer_rows_than_a_large_one():
-    assert tiling(4096, 1024, 640)[1] is None
-    assert tiling(4096, 14336, 640)[1] is not None
+    assert tiling(4096, 1024, 512)[1] is None
+    assert tiling(4096, 14336, 512)[1] is not None
     assert tiling(4096, 14336, 2048)[1] is None
