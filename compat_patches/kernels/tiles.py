@@ -15,7 +15,7 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
-    adjacent: int = 1  # neighbouring columns that one thread holds
+    adjacent: int = 1  # columns that one thread holds from the same words
     resident: int = 2  # programs that a multiprocessor needs to be busy
     regroups: bool = False  # whether k is reordered for the tensor cores' sake
     shortest: int = 1024  # inputs that a split of more than 8 rows needs to repay adding up the partial sums

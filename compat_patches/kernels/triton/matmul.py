@@ -51,6 +51,7 @@ def multiply_tile(
     # bf16's mantissa is too short for an 8-bit code, or for HQQ's fractional zeros.
     UNPACKED: tl.constexpr = tl.float16 if BITS == 8 or FORMAT == "hqq" else DTYPE
     WHOLE: tl.constexpr = K_ALIGN >= DEPTH
+    # In a wide tile a thread's share of an AWQ word is one half, which holds every other column.
     STRIDE: tl.constexpr = 2 if FORMAT == "awq" and (ADJACENT > 1 and WARPS >= 4) else 1
     N, K = N // N_ALIGN * N_ALIGN, K // K_ALIGN * K_ALIGN  # tells the compiler that wide loads are aligned
     tile, split = tl.program_id(1), tl.program_id(2)
