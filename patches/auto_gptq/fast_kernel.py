@@ -14,7 +14,7 @@ from compat_patches.editor import Editor, Function
 from compat_patches.record import Unrecognised
 
 from ..kernel_choice import take_over
-from .serving import serve, was_rewritten
+from .serving import serve
 
 
 def replace_layer(module: ModuleType, editor: Editor) -> None:
@@ -71,8 +71,8 @@ def _would_fall_back(layer: Any, x: Tensor | None) -> bool:
 
 
 def _would_fail(layer: Any, x: Tensor | None) -> bool:
-    """exllama cannot run on the CPU, or before its set-up, which `quantize` leaves out."""
-    return not layer.qweight.is_cuda or (x is not None and not was_rewritten(layer))
+    """exllama cannot run on the CPU, or before its set-up, which `quantize` leaves out. `serve` spares the rest."""
+    return not layer.qweight.is_cuda or x is not None
 
 
 def _nothing_to_tune(original: Function) -> Function:

@@ -24,7 +24,7 @@ def serve(editor: Editor, layer_class: Any, wanted: Callable[[Any, Tensor | None
         g_idx = stored(self, "g_idx")
         # Fused attention joins three g_idx, each for its own columns.
         fused = g_idx is not None and g_idx.shape == (3 * self.infeatures,)
-        if fused or not wanted(self, x) or (rewrites_weights and was_rewritten(self)):
+        if fused or not wanted(self, x) or (rewrites_weights and _was_rewritten(self)):
             return None
         zero_offset = 0 if is_marked_v2(self) else 1
         layout = Layout("gptq", self.bits, self.infeatures, self.outfeatures, self.group_size, zero_offset)
@@ -53,7 +53,7 @@ def serve(editor: Editor, layer_class: Any, wanted: Callable[[Any, Tensor | None
     return lambda layer: packed_for(layer, None)
 
 
-def was_rewritten(layer: Any) -> bool:
+def _was_rewritten(layer: Any) -> bool:
     """exllama's `post_init` reorders `qweight` in place. After it, only the extension can read the layer."""
     return getattr(layer, "q4", None) is not None or getattr(layer, "q_handle", None) is not None
 
