@@ -13,7 +13,8 @@ from torch import Tensor
 from .cards import Card
 from .launch import Program, current_test, load_all, scratch_for, stream_getter
 from .layouts import ceil_div, readable
-from .tiles import cheapest_tile, choose_splits, column_tiles, fused_tiles, scratch_floats
+from .tiles import column_tiles, fused_tiles, scratch_floats
+from .tiling import cheapest_tile, choose_splits
 from .triton.grouped import combine_kernel, grouped_kernel, route_kernel, silu_kernel
 from .variants import ROUTE_VARIANT, ROW_STRETCH, combine_variant, matmul_variant, row_variant
 from .weight_table import Kind, WeightTable

@@ -18,7 +18,7 @@ class Tile(NamedTuple):
     adjacent: int = 1  # columns that one thread holds from the same words
     resident: int = 2  # programs that a multiprocessor needs to be busy
     regroups: bool = False  # whether k is reordered for the tensor cores' sake
-    shortest: int = 1024  # inputs that a split of more than 8 rows needs to repay adding up the partial sums
+    shortest: int = 1024  # inputs that a split needs to repay adding up the partial sums
 
     @property
     def gathers(self) -> bool:
@@ -39,14 +39,17 @@ def fused_tiles(layout: Layout, act_order: bool, card: Card) -> tuple[Tile, ...]
         cramped = card.capability[1] > 0 and span(layout, False, DEQUANTIZE_TILE) == 1
         return tuple(tile._replace(stages=2) if cramped else tile for tile in _hqq_tiles(layout))
     if act_order or span(layout, act_order, DEQUANTIZE_TILE) < 16:  # scales outweigh the codes, so a step is short
-        tiles = tuple(Tile(rows, 64, 64, 2, 5 if act_order else 3, adjacent=4, resident=4) for rows in (8, 16, 32))
+        tiles = tuple(
+            Tile(rows, 64, 64, 2, 5 if act_order else 3, adjacent=4, resident=4, shortest=shortest)
+            for rows, shortest in ((8, 512), (16, 1024), (32, 1024))
+        )
         return (_gathering_tile(layout), *tiles) if act_order and layout.bits != 3 else tiles
     adjacent = 8 if layout.format == "awq" else 4
     lean = layout.bits in (2, 4)  # the other widths take more unpacking, or more shared memory
     regroups = lean and card.triton <= (3, 7)  # Triton 3.9 has no need of it
     resident = 4 if layout.bits < 4 else 2  # narrow codes take more arithmetic per byte
     return (
-        Tile(8, 128, 128, 2, 4, adjacent, resident, regroups),
+        Tile(8, 128, 128, 2, 4, adjacent, resident, regroups, shortest=512),
         Tile(16, 128, 128, 2, 4, adjacent, 2, regroups, shortest=512) if lean else Tile(16, 128, 128, 4, 4, adjacent),
         Tile(32, 128, 128, 4, 3, adjacent=4, shortest=512),
         Tile(64, 128, 128, 4, 3, adjacent=4),
@@ -57,47 +60,18 @@ def fused_tiles(layout: Layout, act_order: bool, card: Card) -> tuple[Tile, ...]
 def _gathering_tile(layout: Layout) -> Tile:
     """A thread takes one row of `qweight`, and the columns of one word of zeros."""
     fields, warps = 32 // layout.bits, 8
-    return Tile(1, 16 * fields, 2 * warps * fields, warps, stages=1)
+    return Tile(1, 16 * fields, 2 * warps * fields, warps, stages=1, shortest=512)
 
 
 def _hqq_tiles(layout: Layout) -> tuple[Tile, ...]:
     slots = min(layout.codes_per_hqq_word, 4)
-    narrow = Tile(8, 128, 64, 2, 4, adjacent=slots, resident=4)
+    narrow = Tile(8, 128, 64, 2, 4, adjacent=slots, resident=4, shortest=512)
     middle = {
         2: Tile(16, 64, 128, 2, 3, adjacent=slots),
         3: Tile(16, 64, 64, 1, 3, adjacent=slots, resident=8),
         4: Tile(16, 32, 128, 1, 3, adjacent=slots, resident=4),
     }
     return narrow, middle[layout.bits], Tile(64, 128, 64, 4, 2 if layout.bits == 3 else 3, adjacent=slots)
-
-
-def choose_tile(tiles: tuple[Tile, ...], rows: int, card: Card) -> Tile | None:
-    """The cheapest tile for a layer that fills the card, or None where expanding it and calling cuBLAS is cheaper."""
-    widest = tiles[-1].rows
-    most_blocks = 6 if widest == 128 and card.capability[0] == 9 else 2 if widest >= 64 else 1
-    return None if rows > widest * most_blocks else cheapest_tile(tiles, rows)
-
-
-def cheapest_tile(tiles: tuple[Tile, ...], rows: int) -> Tile:
-    """Each block of rows unpacks the weight again, at about the cost of 24 more rows."""
-    return min(tiles, key=lambda tile: ceil_div(rows, tile.rows) * (tile.rows + 24))
-
-
-def choose_splits(layout: Layout, tile: Tile, programs: int, rows: int, card: Card) -> int:
-    """Splits K until the card is busy, but keeps each split long enough to repay adding up the partial sums."""
-    shortest = 512 if tile.rows <= 8 else tile.shortest
-    slots = tile.resident * card.multiprocessors
-    # Narrow tiles wait for memory and gain from a few programs too many; wide ones would need a second wave.
-    to_fill = round(slots / programs) if tile.rows <= 32 else slots // programs
-    k = layout.in_features
-    one_each = min(card.multiprocessors // programs, k // shortest)
-    several_each = min(to_fill, k // max(shortest, 32 * tile.rows))
-    return max(1, min(max(one_each, several_each), most_splits(layout, rows)))
-
-
-def most_splits(layout: Layout, rows: int) -> int:
-    """The partial sums stay smaller than the dense weight."""
-    return max(1, min(layout.in_features // (4 * rows), 16))
 
 
 def scratch_floats(tile: Tile, grid: tuple[int, int, int], rows: int) -> int:

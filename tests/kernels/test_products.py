@@ -5,7 +5,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from compat_patches.kernels import dispatch, plan, tiles, twin
+from compat_patches.kernels import dispatch, plan, tiling, twin
 from compat_patches.kernels.cards import card_of
 from tests.oracle import TOLERANCE, assert_product, random_weight, relative_error
 
@@ -56,7 +56,7 @@ def tiles_by_rows_alone(monkeypatch):
     """Layers as small as these would never get the wide tiles."""
 
     def choose_tiling(layout, fused_tiles, rows, card):
-        tile = tiles.choose_tile(fused_tiles, rows, card)
+        tile = tiling.choose_tile(fused_tiles, rows, card)
         return tile and (tile, 2 if rows > 32 and layout.in_features > tile.depth else 1)
 
     monkeypatch.setattr(plan, "choose_tiling", choose_tiling)
