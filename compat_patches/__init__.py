@@ -11,9 +11,12 @@ __all__ = ["Patch", "Range", "apply", "status", "undo"]
 if not _os.path.isdir(_os.path.join(__path__[0], "patches")):
     __path__.append(_os.path.dirname(__path__[0]))
 
+from . import old_names as _old_names
 from .record import Patch, Range
 from .record import Status as _Status
-from .registry import registry as _registry
+
+# isort: split
+from .engine.registry import registry as _registry  # loads the plugins, which import `Patch` from here
 
 
 def status() -> list[_Status]:
@@ -34,4 +37,5 @@ def undo() -> None:
     _registry.undo()
 
 
+_old_names.register()
 apply()

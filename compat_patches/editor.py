@@ -6,19 +6,29 @@ import copy
 import functools
 import inspect
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import wrapt
 
+from .engine.references import rebind_aliases
 from .record import Unrecognised
-from .references import rebind_aliases
 
 Function = Callable[..., Any]
 
-# Our wrapper -> its patch's id and the function inside. An attribute would be copied by others' functools.wraps.
-_wrappers: weakref.WeakKeyDictionary[Function, tuple[str, Function]] = weakref.WeakKeyDictionary()
+
+class _Origin(NamedTuple):
+    """Which call of `wrap` made a wrapper. A fix that runs again makes the same calls, and they must do nothing."""
+
+    patch_id: str
+    fix: str
+    ordinal: int  # among that fix's wrappers of the one function
+
+
+# Our wrapper -> its origin and the function inside. An attribute would be copied by others' functools.wraps.
+_wrappers: weakref.WeakKeyDictionary[Function, tuple[_Origin, Function]] = weakref.WeakKeyDictionary()
 
 
 class Edit(NamedTuple):
@@ -45,8 +55,11 @@ class Editor:
     the import system's back. `remark` may be set to a function that adds to the reported reason.
     """
 
-    def __init__(self, patch_id: str, module: ModuleType, kernels: str, announce: Callable[[ModuleType], None]) -> None:
-        self._patch_id, self._module = patch_id, module
+    def __init__(
+        self, patch_id: str, fix: str, module: ModuleType, kernels: str, announce: Callable[[ModuleType], None]
+    ) -> None:
+        self._patch_id, self._fix, self._module = patch_id, fix, module
+        self._times_wrapped: Counter[tuple[object, str]] = Counter()
         self.kernels, self.announce = kernels, announce
         self.remark: Callable[[], str] | None = None
         self.edits: list[Edit] = []
@@ -58,7 +71,7 @@ class Editor:
         return other
 
     def wrap(self, path: str, factory: Callable[[Function], Function], parameters: tuple[str, ...] = ()) -> None:
-        """Replaces the module's function or method at `path` with `factory(original)`, unless this patch already has.
+        """Replaces the module's function or method at `path` with `factory(original)`. A second wrapper goes outside.
 
         The original's signature must start with `parameters`. The factory must return a plain function,
         because torch.compile silently skips a wrapt proxy.
@@ -72,11 +85,13 @@ class Editor:
         if not inspect.isfunction(original) or not has_parameters(original, parameters):
             raise Unrecognised(f"{self._module.__name__}.{path} is not a function of ({', '.join(parameters)}, ...)")
         inherited = name not in vars(owner)
-        if any(patch_id == self._patch_id for patch_id, _ in _layers(original)):
+        self._times_wrapped[owner, name] += 1
+        origin = _Origin(self._patch_id, self._fix, self._times_wrapped[owner, name])
+        if any(existing == origin for existing, _ in _layers(original)):
             return
 
         wrapper = functools.update_wrapper(factory(original), original)
-        _wrappers[wrapper] = (self._patch_id, original)
+        _wrappers[wrapper] = (origin, original)
         after = kind(wrapper) if kind else wrapper
         wrapt.apply_patch(owner, name, after)
         self.edits.append(Edit(owner, name, before, after, inherited))
@@ -105,7 +120,7 @@ def unpatched(function: Function) -> Function:
     return function
 
 
-def _layers(function: Function) -> Iterator[tuple[str, Function]]:
+def _layers(function: Function) -> Iterator[tuple[_Origin, Function]]:
     while inspect.isfunction(function) and function in _wrappers:
         layer = _wrappers[function]
         yield layer

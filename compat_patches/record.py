@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .tuples import NamedTuple
+from .engine.tuples import NamedTuple
 
 APPLIED = "applied"
 WAITING = "waiting"

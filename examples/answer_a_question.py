@@ -9,11 +9,13 @@ import argparse
 import tempfile
 from pathlib import Path
 
+# isort: off
+import compat_patches.cli  # before awq, which does not import without it on some stacks. `cli` prints the report
+# isort: on
+
 import torch
 from awq.modules.linear.gemm import WQLinear_GEMM
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
-
-import compat_patches.cli  # a script needs only `import compat_patches`; the command line prints the report
 
 GROUP_SIZE = 32
 AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]

@@ -1,14 +1,29 @@
+import importlib.metadata
 import os
 
 import pytest
 import torch
 
 from tests.environments import Environment, build, copy_project
+from tests.processes import ROOT
 
 GPUS = torch.cuda.device_count()
 if not GPUS:
     # Triton reads this as it defines a kernel. Tests that need the compiler use a fresh process.
     os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+def pytest_sessionstart():
+    """`scripts/test` names its stack. A library that is missing from it would only show as skipped tests."""
+    if stack := os.environ.get("TEST_STACK"):
+        lines = (ROOT / f"version_matrix/stacks/{stack}.txt").read_text().splitlines()
+        for package, pinned in (line.split("==") for line in lines if "==" in line):
+            if (found := installed_version(package) or "none").partition("+")[0] != pinned:
+                pytest.exit(f"The stack {stack} should have {package} {pinned}, and has {found}.", 1)
+
+
+def installed_version(package):
+    return next((found.version for found in importlib.metadata.distributions(name=package)), None)
 
 
 def pytest_collection_modifyitems(items):

@@ -10,7 +10,8 @@ import sys
 from pathlib import Path
 
 from compat_patches import apply, status, undo
-from compat_patches.registry import built_in_patches, registry
+from compat_patches.engine.declarations import built_in_patches
+from compat_patches.engine.registry import registry
 
 PATCHES = [patch for patch, _ in built_in_patches()]
 # For the targets that are patterns.

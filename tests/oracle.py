@@ -19,14 +19,15 @@ class Weight(NamedTuple):
 def pack_stream(values, bits):
     """Each row as a stream of fields, lowest bit first, cut into int32."""
     run = 32 if bits == 3 else 32 // bits
-    values = values.reshape(len(values), -1, run)
+    length = -(-values.shape[1] * bits // 32)
+    values = torch.nn.functional.pad(values, (0, -values.shape[1] % run)).reshape(len(values), -1, run)
     words = torch.zeros(*values.shape[:2], run * bits // 32 + 1, dtype=torch.int64, device=values.device)
     for i in range(run):
         word, shift = divmod(i * bits, 32)
         field = values[..., i].long() << shift
         words[..., word] |= field & 0xFFFFFFFF
         words[..., word + 1] |= field >> 32
-    return words[..., :-1].int().flatten(1)
+    return words[..., :-1].int().flatten(1)[:, :length].contiguous()
 
 
 def random_weight(

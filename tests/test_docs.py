@@ -2,9 +2,9 @@ import re
 
 import pytest
 
+from compat_patches.engine.versions import ranges
 from compat_patches.patches.probes.tiny import tiny_tokenizer, write_checkpoint
 from compat_patches.version_matrix import pages, results
-from compat_patches.versions import ranges
 from tests.processes import ROOT, run_python
 
 README = (ROOT / "README.md").read_text(encoding="utf-8")

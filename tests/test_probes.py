@@ -1,15 +1,19 @@
 """Every patch's probe on the real libraries: the fault shows with the patch off, and is gone with it on."""
 
 import json
+import re
 
 import pytest
 
-from compat_patches.probing import CANNOT_CHECK, FIXED, NOT_AFFECTED
+from compat_patches.engine.versions import ranges
+from compat_patches.probing.check import CANNOT_CHECK, FIXED, NOT_AFFECTED
 from compat_patches.record import APPLIED
 from compat_patches.version_matrix import results
-from compat_patches.versions import ranges
 from tests.processes import run_python
 
+BEYOND_THIS_MACHINE = (
+    r"is not installed$|needs? an? (second |NVIDIA )?GPU|MIXTRAL_OFFLOADING|the probe does not run on it"
+)
 SILENT_FAULTS = {
     "autoawq": ("cpu", "router-scaling", "saving", "calibration", "fusing"),
     "auto-gptq": ("torch-init", "saving", "v2-checkpoints"),
@@ -26,6 +30,7 @@ def row():
 def test_the_probe_agrees_with_the_range(row, patch_id):
     result = row.patches[patch_id]
     if result.outcome == CANNOT_CHECK:
+        assert re.search(BEYOND_THIS_MACHINE, result.reason), result.reason  # and not a hang or a failed import
         pytest.skip(result.reason)
     assert results.disagreement(result, ranges()[patch_id], row.packages) is None, result.reason
     assert result.outcome == (FIXED if result.state == APPLIED else NOT_AFFECTED)

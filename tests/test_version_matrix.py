@@ -1,9 +1,9 @@
 import pytest
 
-from compat_patches.probing import CANNOT_CHECK, FIXED, NOT_AFFECTED, STILL_BROKEN, Result
+from compat_patches.engine.versions import ranges
+from compat_patches.probing.check import CANNOT_CHECK, FIXED, NOT_AFFECTED, STILL_BROKEN, Result
 from compat_patches.record import Range
 from compat_patches.version_matrix import results
-from compat_patches.versions import ranges
 from tests.processes import ROOT
 
 RECORDED = results.read_all()

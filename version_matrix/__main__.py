@@ -13,8 +13,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from compat_patches.registry import built_in_patches
-from compat_patches.settings import nearest
+from compat_patches.engine.declarations import built_in_patches
+from compat_patches.engine.settings import nearest
 
 from . import pages, results
 

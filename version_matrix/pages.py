@@ -8,12 +8,12 @@ from collections.abc import Iterable, Sequence
 
 from packaging.version import Version
 
-from compat_patches.explain import affected_releases
-from compat_patches.probing import CANNOT_CHECK, FIXED, NOT_AFFECTED, STILL_BROKEN, Result
-from compat_patches.probing_run import GPU, STAND_IN
+from compat_patches.cli.explain import affected_releases
+from compat_patches.engine.declarations import built_in_patches
+from compat_patches.engine.versions import PACKAGES, ranges
+from compat_patches.probing.check import CANNOT_CHECK, FIXED, NOT_AFFECTED, STILL_BROKEN, Result
+from compat_patches.probing.run import GPU, STAND_IN
 from compat_patches.record import Patch
-from compat_patches.registry import built_in_patches
-from compat_patches.versions import PACKAGES, ranges
 
 from .results import Row
 

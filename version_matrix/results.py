@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from compat_patches.probing import FIXED, NOT_AFFECTED, STILL_BROKEN, Result
+from compat_patches.engine.versions import judge, ranges
+from compat_patches.probing.check import FIXED, NOT_AFFECTED, STILL_BROKEN, Result
 from compat_patches.record import APPLIED, Range
-from compat_patches.versions import judge, ranges
 
 FOLDER = Path(__file__).with_name("results")
 _FOLDERS_OF_A_PATH = re.compile(r"(?<![\w:/])/(?:[\w.+-]+/)+")

@@ -1,1 +1,40 @@
-"""Matrix products straight from packed weights. Nothing here knows an upstream library."""
+"""Matrix products straight from packed weights, by whichever back end suits them. Knows no upstream library."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from . import reference, triton
+from .device import GpuInfo, gpu_info
+from .interface import BackEnd, LinearKernel, WeightSpec
+
+__all__ = ["Choice", "LinearKernel", "WeightSpec", "choose_kernel", "describe_back_end"]
+
+_BACK_ENDS: tuple[BackEnd, ...] = (triton, reference)  # the fastest first. The last one takes anything
+
+
+class Choice(NamedTuple):
+    kernel: LinearKernel
+    declined: str  # why a faster back end does not run; empty if there is none
+
+
+@functools.cache
+def choose_kernel(spec: WeightSpec, dtype: torch.dtype, preference: str) -> Choice:
+    """For inputs of this dtype. `preference` is the value of COMPAT_PATCHES_KERNELS."""
+    obstacles = [back_end.obstacle(spec, dtype, preference) for back_end in _BACK_ENDS]
+    first = obstacles.index(None)
+    return Choice(_BACK_ENDS[first].linear_kernel(spec, dtype), "; ".join(filter(None, obstacles[:first])))
+
+
+def describe_back_end(preference: str) -> str:
+    """For the report: what runs on this machine's first device, and why."""
+    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    gpu = triton.NOT_WANTED if preference == "torch" else gpu_info(device)
+    if not isinstance(gpu, GpuInfo):
+        return f"plain torch runs, because {gpu}"
+    if not gpu.unpacks_in_registers:
+        return "our Triton kernels run in their slower form; the fast one needs Triton 3.5 and Ampere or later"
+    return "our Triton kernels run"

@@ -1,1 +1,1 @@
-"""Autograd, torch.compile and torch.fx over the kernels."""
+"""Modules and autograd over the kernels. What a module has prepared for its kernel, it owns: see binding.py."""

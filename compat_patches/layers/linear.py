@@ -1,117 +1,98 @@
-"""One quantized linear for every format: what `F.linear` does, from packed weights."""
+"""Our own modules for packed weights. Their tensors have the names, shapes and types that checkpoints use."""
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from typing import Any, cast
 
-import torch
-from torch import Tensor
-from torch.fx import Proxy
+from torch import Tensor, nn
 
-from ..kernels import dispatch
-from ..kernels.layouts import Layout
-from .tracing import is_eager
-
-
-def quantized_linear(
-    x: Tensor,
-    layout: Layout,
-    qweight: Tensor,
-    scales: Tensor,
-    zeros: Tensor,
-    g_idx: Tensor | None = None,
-    bias: Tensor | None = None,
-) -> Tensor:
-    """x @ weight + bias in the dtype of x. Gradients flow to x and to the bias."""
-    if isinstance(x, Proxy):
-        arguments = (x, layout, qweight, scales, zeros, g_idx, bias)
-        return x.tracer.create_proxy("call_function", quantized_linear, arguments, {})
-    if x.dtype is torch.float32 and x.is_cuda and torch.is_autocast_enabled():
-        # Upstream's layers return the input's dtype here, and models are written to expect that.
-        lowered = x.to(_autocast_dtype())
-        return quantized_linear(lowered, layout, qweight, scales, zeros, g_idx, bias).float()
-    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-        return _Linear.apply(x, bias, qweight, scales, zeros, g_idx, *layout)  # type: ignore[no-any-return,no-untyped-call]
-    if type(x) is Tensor and is_eager(x):
-        return dispatch.matmul(x, layout, qweight, scales, zeros, g_idx, bias)
-    return _ops.matmul(x, bias, qweight, scales, zeros, g_idx, *layout)  # type: ignore[no-any-return]
+from ..formats import Layout, PackedWeight
+from .binding import note_reload, packed_forward
+from .functional import dense_weight
 
 
-def dense_weight(
-    layout: Layout, qweight: Tensor, scales: Tensor, zeros: Tensor, g_idx: Tensor | None, dtype: torch.dtype
-) -> Tensor:
-    """The weight as a contiguous [K, N] tensor."""
-    return _ops.dequantize(dtype, qweight, scales, zeros, g_idx, *layout)  # type: ignore[no-any-return]
+class PackedModule(nn.Module):
+    """Holds one packed weight as buffers."""
+
+    layout: Layout
+
+    def hold(self, weight: PackedWeight) -> None:
+        self.layout = weight.layout
+        for field, name in weight.layout.tensor_names.items():
+            self.register_buffer(name, getattr(weight, field))
+
+    def _held(self, bias: Tensor | None) -> PackedWeight:
+        buffers: dict[str, Any] = self._buffers  # four times as fast as the attributes
+        tensors = {field: buffers[name] for field, name in self.layout.tensor_names.items()}
+        return PackedWeight(self.layout, **tensors, bias=bias)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        note_reload(self)
+        super()._load_from_state_dict(*args, **kwargs)
 
 
-def _autocast_dtype() -> torch.dtype:
-    if hasattr(torch, "get_autocast_dtype"):  # from torch 2.4
-        return torch.get_autocast_dtype("cuda")
-    return torch.get_autocast_gpu_dtype()
+class QuantizedLinear(PackedModule):
+    """`nn.Linear` over a packed weight. It computes in the dtype of its input.
+
+    Set `bias_is_zero` to keep a bias in `state_dict()` only. auto-gptq saves zeros for the layers that have none.
+    """
+
+    bias: Tensor | None
+
+    def __init__(self, weight: PackedWeight, bias_is_zero: bool = False) -> None:
+        super().__init__()
+        self.hold(weight)
+        self.register_buffer("bias", weight.bias)
+        self.in_features, self.out_features = weight.layout.shape
+        self.infeatures, self.outfeatures = weight.layout.shape  # what PEFT reads before 0.13
+        self.bias_is_zero = bias_is_zero
+
+    def packed_weight(self) -> PackedWeight:
+        return self._held(None if self.bias_is_zero else self._buffers["bias"])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return packed_forward(self, x, QuantizedLinear.packed_weight)  # type: ignore[return-value]
+
+    def extra_repr(self) -> str:
+        layout = self.layout
+        sizes = f"in_features={layout.in_features}, out_features={layout.out_features}"
+        return f"{layout.name}, bits={layout.bits}, {sizes}, group_size={layout.group_size}"
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if self.bias_is_zero and f"{prefix}bias" in state_dict:
+            self.bias_is_zero = not state_dict[f"{prefix}bias"].any()
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
-class _Linear(torch.autograd.Function):
-    """Saves neither the input nor a dense weight: the backward pass unpacks again."""
+class _UnpackedOnRead(PackedModule):
+    """Mixed into a class whose own code reads `self.weight`."""
 
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        bias: Tensor | None,
-        qweight: Tensor,
-        scales: Tensor,
-        zeros: Tensor,
-        g_idx: Tensor | None,
-        *layout: Any,
-    ) -> Tensor:
-        ctx.save_for_backward(qweight, scales, zeros, g_idx)
-        ctx.layout = layout
-        return _ops.matmul(x, bias, qweight, scales, zeros, g_idx, *layout)  # type: ignore[no-any-return]
+    dense_class: type
+    dtype_marker: Tensor
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad_x = grad_bias = None
-        if ctx.needs_input_grad[0]:
-            grad_x = grad @ _ops.dequantize(grad.dtype, *ctx.saved_tensors, *ctx.layout).T
-        if ctx.needs_input_grad[1]:
-            grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0, dtype=torch.promote_types(grad.dtype, torch.float32))
-        return (grad_x, grad_bias) + (None,) * (4 + len(ctx.layout))
+    @property
+    def weight(self) -> Tensor:
+        return dense_weight(self._held(None), self.dtype_marker.dtype).T
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        """pickle finds a class by its name, and this one is made at run time."""
+        return new_unpacked_on_read, (self.dense_class,), vars(self)
 
 
-# As custom operators, the kernels are opaque to torch.compile, and its graphs stay whole.
+def pack_in_place(module: Any, weight: PackedWeight) -> None:
+    """Gives a packed weight to a module that is not a plain linear layer, such as an MoE router."""
+    module.register_buffer("dtype_marker", module.weight.new_empty(0), persistent=False)  # follows `model.to(dtype)`
+    del module.weight
+    module.__class__ = _unpacking_on_read(module.__class__)
+    module.hold(weight)
 
 
-def _matmul(
-    x: Tensor, bias: Tensor | None, qweight: Tensor, scales: Tensor, zeros: Tensor, g_idx: Tensor | None, *layout: Any
-) -> Tensor:
-    # torch.compile's CUDA graphs allow no allocation to outlive the call, not even while warming up.
-    return dispatch.matmul(x, Layout(*layout), qweight, scales, zeros, g_idx, bias, keep_scratch=False)
+def new_unpacked_on_read(dense_class: type) -> nn.Module:
+    """Pickles name this function."""
+    return cast(nn.Module, object.__new__(_unpacking_on_read(dense_class)))
 
 
-def _dequantize(
-    dtype: torch.dtype, qweight: Tensor, scales: Tensor, zeros: Tensor, g_idx: Tensor | None, *layout: Any
-) -> Tensor:
-    return dispatch.dequantize(Layout(*layout), qweight, scales, zeros, g_idx, dtype).contiguous()
-
-
-def _matmul_shape(x: Tensor, *rest: Any) -> Tensor:
-    return x.new_empty((*x.shape[:-1], Layout(*rest[5:]).out_features))
-
-
-def _dequantize_shape(dtype: torch.dtype, qweight: Tensor, *rest: Any) -> Tensor:
-    layout = Layout(*rest[3:])
-    return qweight.new_empty((layout.in_features, layout.out_features), dtype=dtype)
-
-
-_WEIGHT = (
-    "Tensor qweight, Tensor scales, Tensor zeros, Tensor? g_idx, "
-    "str format, int bits, int in_features, int out_features, int group_size, int zero_offset"
-)
-_library = torch.library.Library("compat_patches", "FRAGMENT")
-_library.define(f"matmul(Tensor x, Tensor? bias, {_WEIGHT}) -> Tensor")
-_library.impl("matmul", _matmul, "CompositeExplicitAutograd")
-_library.impl("matmul", _matmul_shape, "Meta")
-_library.define(f"dequantize(ScalarType dtype, {_WEIGHT}) -> Tensor")
-_library.impl("dequantize", _dequantize, "CompositeExplicitAutograd")
-_library.impl("dequantize", _dequantize_shape, "Meta")
-_ops = torch.ops.compat_patches
+@functools.cache
+def _unpacking_on_read(dense_class: type) -> type:
+    return type(dense_class.__name__, (_UnpackedOnRead, dense_class), {"dense_class": dense_class})

@@ -1,6 +1,6 @@
 from compat_patches.record import Patch
 
-from ..quantizing import CHANGES_OUTPUT
+from .._shared.quantizing import CHANGES_OUTPUT
 
 
 def _back_ends(fix: str, *names: str) -> dict[str, str]:
@@ -18,8 +18,8 @@ PATCHES = (
         symptom="ImportError: cannot import name 'no_init_weights' from 'transformers.modeling_utils'",
         cause="transformers 5 and PEFT have moved or removed four names that auto-gptq imports.",
         upstream=_MODEL_SOURCE,
-        fixes=dict.fromkeys((_MODEL, "auto_gptq.utils.peft_utils"), ".moved_names:report"),
-        during_import=".moved_names:lend",
+        fixes=dict.fromkeys((_MODEL, "auto_gptq.utils.peft_utils"), "._shared.moved_names:report"),
+        during_import="._shared.moved_names:lend",
         probe=".probes.gptq_scripts:moved_names",
         errors=(
             "cannot import name 'no_init_weights'",
@@ -145,7 +145,7 @@ PATCHES = (
             "auto_gptq.modeling._base": "v2_checkpoints:mark_in_from_quantized",
             "transformers.utils.quantization_config": "v2_config:keep_format",
             "transformers.quantizers.quantizer_gptq": "v2_config:mark_in_from_pretrained",
-            **_back_ends("v2_checkpoints:serve_marked_layers", *_STANDARD_LAYOUT),
+            **_back_ends("v2_checkpoints:run_marked_layers", *_STANDARD_LAYOUT),
         },
         probe=".probes.auto_gptq:v2_checkpoints",
     ),

@@ -8,8 +8,8 @@ from typing import Any
 
 from compat_patches.editor import Editor, Function
 
-from ..quantizing.models import NN_WITH_RECORDER
-from ..scoped import Overlay, substituted
+from .._shared.quantizing.models import NN_WITH_RECORDER
+from .._shared.scoped import Overlay, substituted
 
 
 def in_model(module: ModuleType, editor: Editor) -> None:

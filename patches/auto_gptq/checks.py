@@ -9,7 +9,7 @@ from torch import nn
 
 from compat_patches.editor import Editor, Function
 
-from ..quantizing.refusals import require_finite, require_other_folder, require_packable
+from .._shared.quantizing.refusals import require_finite, require_other_folder, require_packable
 from .block_layers import block_layers, is_packed
 
 

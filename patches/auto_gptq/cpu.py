@@ -10,7 +10,7 @@ import torch
 
 from compat_patches.editor import Editor, Function
 
-from ..scoped import Overlay, substituted
+from .._shared.scoped import Overlay, substituted
 
 _TORCH = Overlay(torch, cuda=Overlay(torch.cuda, is_available=lambda: True, synchronize=lambda: None))
 

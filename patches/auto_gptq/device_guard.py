@@ -6,7 +6,7 @@ from types import ModuleType
 
 from compat_patches.editor import Editor
 
-from ..guards import on_device_of_input, on_device_of_weights
+from .._shared.guards import on_device_of_input, on_device_of_weights
 
 
 def guard_forward(module: ModuleType, editor: Editor) -> None:

@@ -1,4 +1,4 @@
-"""Runs auto-gptq's layers on our kernels wherever a compiled extension would not serve the call."""
+"""Runs auto-gptq's layers on our kernels wherever a compiled extension would not run the call."""
 
 from __future__ import annotations
 
@@ -13,26 +13,26 @@ from torch import Tensor
 from compat_patches.editor import Editor, Function
 from compat_patches.record import Unrecognised
 
-from ..kernel_choice import take_over
-from .serving import serve
+from .._shared.kernel_choice import offer_kernels
+from .quant_linear import route_to_our_kernels
 
 
 def replace_layer(module: ModuleType, editor: Editor) -> None:
     layer_class = getattr(module, "QuantLinear", None)
     if layer_class is None or not hasattr(layer_class, "QUANT_TYPE"):
         raise Unrecognised(f"{module.__name__} has no QuantLinear with a QUANT_TYPE")
-    extension_serves = _has_extension(module) and editor.kernels == "auto"
-    take_over(editor, extension_serves)
-    left_to_us = _would_fall_back if layer_class.QUANT_TYPE.startswith("cuda") else _would_fail
-    wanted = left_to_us if extension_serves else lambda layer, x: True
-    editor.add("QuantLinear.packed_weight", serve(editor, layer_class, wanted))
+    extension_runs = _has_extension(module) and editor.kernels == "auto"
+    offer_kernels(editor, extension_runs)
+    left_to_us = _would_fall_back if layer_class.QUANT_TYPE.startswith("cuda") else _exllama_cannot_run
+    wanted = left_to_us if extension_runs else lambda layer, x: True
+    editor.add("QuantLinear.packed_weight", route_to_our_kernels(editor, layer_class, wanted))
     if layer_class.QUANT_TYPE.startswith("triton") and hasattr(layer_class, "warmup"):
         editor.wrap("QuantLinear.warmup", _nothing_to_tune)
 
 
 def set_up_without_extension(module: ModuleType, editor: Editor) -> None:
     """`autogptq_post_init` imports the extension for any exllama layer that it finds, so it must find none of ours."""
-    take_over(editor)
+    offer_kernels(editor)
 
     def model_post_init(original: Function) -> Function:
         def post_init(model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -70,8 +70,11 @@ def _would_fall_back(layer: Any, x: Tensor | None) -> bool:
     return isinstance(x, Tensor) and 0 < layer.kernel_switch_threshold <= math.prod(x.shape[:-1])
 
 
-def _would_fail(layer: Any, x: Tensor | None) -> bool:
-    """exllama cannot run on the CPU, or before its set-up, which `quantize` leaves out. `serve` spares the rest."""
+def _exllama_cannot_run(layer: Any, x: Tensor | None) -> bool:
+    """It cannot on the CPU, or before its set-up, which `quantize` leaves out.
+
+    So we want every actual call, and `route_to_our_kernels` leaves exllama the layers that it has set up.
+    """
     return not layer.qweight.is_cuda or x is not None
 
 

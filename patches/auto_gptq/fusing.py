@@ -8,9 +8,9 @@ from types import ModuleType
 from typing import Any
 
 from compat_patches.editor import Editor, Function
-from compat_patches.messages import warn_once
+from compat_patches.engine.messages import warn_once
 
-from ..scoped import bound
+from .._shared.scoped import bound
 
 
 def install(module: ModuleType, editor: Editor) -> None:

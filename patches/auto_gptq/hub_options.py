@@ -8,7 +8,7 @@ from typing import Any
 from compat_patches.editor import Editor, Function
 from compat_patches.record import NotNeeded
 
-from ..scoped import Overlay, substituted
+from .._shared.scoped import Overlay, substituted
 
 
 def install(module: ModuleType, editor: Editor) -> None:

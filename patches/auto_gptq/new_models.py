@@ -6,6 +6,7 @@ import functools
 import re
 import sys
 from contextlib import ExitStack
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
@@ -13,13 +14,14 @@ from torch import nn
 
 from compat_patches.editor import Editor, Function
 
-from ..quantizing.models import moe_blocks, recall_offloaded_weights
-from ..scoped import Overlay, substituted
-from ..transformers.unfused_experts import unfuse_experts
+from .._shared.quantizing.models import moe_blocks, recall_offloaded_weights
+from .._shared.scoped import Overlay, setting, substituted
+from .._shared.unfuse import unfuse_experts
 
 # All are laid out as Qwen2 is, but for their experts.
 _LAYER_TYPES = {"qwen3": "Qwen3DecoderLayer", "qwen2_moe": "Qwen2MoeDecoderLayer", "qwen3_moe": "Qwen3MoeDecoderLayer"}
 _EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+")
+_loading: ContextVar[tuple[Any, ExitStack] | None] = ContextVar("loading", default=None)  # its family, and its scope
 
 
 def register(module: ModuleType, editor: Editor) -> None:
@@ -45,20 +47,24 @@ def separate_experts(module: ModuleType, editor: Editor) -> None:
     def loader(original: Function) -> Function:
         def from_quantized(cls: Any, *args: Any, **kwargs: Any) -> Any:
             auto = module.AutoModelForCausalLM
-
-            def from_config(*args: Any, **kwargs: Any) -> Any:
-                model = auto.from_config(*args, **kwargs)
-                unfuse_experts(model)
-                scope.enter_context(substituted(cls, inside_layer_modules=_for_every_expert(cls, model)))
-                return model
-
-            with ExitStack() as scope, substituted(module, AutoModelForCausalLM=Overlay(auto, from_config=from_config)):
+            with ExitStack() as scope, setting(_loading, (cls, scope)):
+                unfusing = Overlay(auto, from_config=functools.partial(_with_separate_experts, auto.from_config))
+                scope.enter_context(substituted(module, AutoModelForCausalLM=unfusing))
                 return original(cls, *args, **kwargs)
 
         return from_quantized
 
     editor.wrap("BaseGPTQForCausalLM.from_quantized", loader, ("cls",))
     editor.wrap("BaseGPTQForCausalLM.quantize", _preparing_blocks, ("self",))
+
+
+def _with_separate_experts(from_config: Function, *args: Any, **kwargs: Any) -> Any:
+    model = from_config(*args, **kwargs)
+    if loading := _loading.get():
+        family, scope = loading
+        unfuse_experts(model)
+        scope.enter_context(substituted(family, inside_layer_modules=_for_every_expert(family, model)))
+    return model
 
 
 def _preparing_blocks(original: Function) -> Function:
@@ -73,10 +79,13 @@ def _preparing_blocks(original: Function) -> Function:
 
 
 def _for_every_expert(family: Any, model: nn.Module) -> list[list[str]]:
-    """The family's groups of layers, with as many experts as this model has. Upstream lists eight for Mixtral."""
+    """The family's groups of layers, with all the experts that this model has. Upstream lists eight for Mixtral.
+
+    None is taken off the list, which another thread may be loading a larger model with. Upstream skips absent ones.
+    """
     count = max((len(block.experts) for block in moe_blocks(model).values()), default=1)
     return [
-        list(dict.fromkeys(_EXPERT_NUMBER.sub(str(number), name) for name in group for number in range(count)))
+        list(dict.fromkeys([*(_EXPERT_NUMBER.sub(str(n), name) for name in group for n in range(count)), *group]))
         if any(map(_EXPERT_NUMBER.search, group))
         else group
         for group in family.inside_layer_modules

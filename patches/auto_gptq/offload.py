@@ -12,7 +12,7 @@ from torch import nn
 from compat_patches.editor import Editor, Function
 from compat_patches.record import NotNeeded
 
-from ..quantizing.models import recall_offloaded_weights
+from .._shared.quantizing.models import recall_offloaded_weights
 
 
 def in_dispatch(module: ModuleType, editor: Editor) -> None:

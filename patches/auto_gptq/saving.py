@@ -7,15 +7,15 @@ from typing import Any
 
 from compat_patches.editor import Editor, Function
 
-from ..quantizing.saved_config import add_older_names, editing_config
+from .._shared.quantizing.saved_config import add_older_names, editing_config
 from .block_layers import block_layers, is_packed
 
 
 def install(module: ModuleType, editor: Editor) -> None:
-    editor.wrap("BaseGPTQForCausalLM.save_quantized", _portably, ("self", "save_dir"))
+    editor.wrap("BaseGPTQForCausalLM.save_quantized", _for_transformers_4_and_5, ("self", "save_dir"))
 
 
-def _portably(original: Function) -> Function:
+def _for_transformers_4_and_5(original: Function) -> Function:
     def save_quantized(self: Any, save_dir: str, *args: Any, **kwargs: Any) -> None:
         original(self, save_dir, *args, **kwargs)
         packed = {name: is_packed(layer) for _, name, layer in block_layers(self)}

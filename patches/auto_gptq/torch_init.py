@@ -10,7 +10,7 @@ import torch
 
 from compat_patches.editor import Editor, Function
 
-from ..scoped import substituted
+from .._shared.scoped import substituted
 
 
 def install(module: ModuleType, editor: Editor) -> None:

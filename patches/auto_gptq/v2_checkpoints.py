@@ -4,25 +4,22 @@ from __future__ import annotations
 
 import contextvars
 import inspect
-import json
-import sys
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from compat_patches.checkpoints.settings import declared_in, settings_beside
 from compat_patches.editor import Editor, Function
-from compat_patches.kernels import dispatch
 
-from .serving import serve
+from .._shared.hub import source_for
+from .._shared.scoped import setting
+from .quant_linear import route_to_our_kernels
 from .v2_config import V2, declares_v2, is_marked_v2, mark_layers
 
-_HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token", "use_auth_token")
 _loading_v2 = contextvars.ContextVar("loading_v2", default=False)
 
 
-def serve_marked_layers(module: ModuleType, editor: Editor) -> None:
-    dispatch.allow_triton(editor.kernels != "torch")
-    serve(editor, module.QuantLinear, lambda layer, x: is_marked_v2(layer))
+def run_marked_layers(module: ModuleType, editor: Editor) -> None:
+    route_to_our_kernels(editor, module.QuantLinear, lambda layer, x: is_marked_v2(layer))
 
 
 def mark_in_from_quantized(module: ModuleType, editor: Editor) -> None:
@@ -38,32 +35,17 @@ def _noticing_v2(original: Function) -> Function:
             return original(*args, **kwargs)
         # The fused modules have kernels and layers of their own, which know nothing of the mark.
         call.arguments.update(inject_fused_attention=False, inject_fused_mlp=False)
-        token = _loading_v2.set(True)
-        try:
+        with setting(_loading_v2, True):
             model = original(*call.args, **call.kwargs)
-        finally:
-            _loading_v2.reset(token)
         model.quantize_config.checkpoint_format = V2
         return model
 
     return from_quantized
 
 
-def _is_v2_checkpoint(name_or_path: Any, options: dict[str, Any]) -> bool:
-    cached_file = sys.modules["transformers.utils.hub"].cached_file
-    hub_options = {key: options[key] for key in _HUB_OPTIONS if key in options}
-    for name in ("quantize_config.json", "quant_config.json", "config.json"):
-        path = cached_file(
-            name_or_path,
-            name,
-            _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=False,
-            **hub_options,
-        )
-        settings = json.loads(Path(path).read_bytes()) if path else {}
-        if declares_v2(settings.get("quantization_config", settings)):
-            return True
-    return False
+def _is_v2_checkpoint(name: Any, options: dict[str, Any]) -> bool:
+    source = source_for(name, options)
+    return declares_v2(settings_beside(source)) or declares_v2(declared_in(source.read_json("config.json")))
 
 
 def _marking_layers(original: Function) -> Function:

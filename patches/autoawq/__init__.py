@@ -1,6 +1,6 @@
 from compat_patches.record import Patch
 
-from ..quantizing import CHANGES_OUTPUT
+from .._shared.quantizing import CHANGES_OUTPUT
 
 _SOURCE = "https://github.com/casper-hansen/AutoAWQ/blob/v0.2.9/awq"
 _MODEL, _QUANTIZER = "awq.models.base", "awq.quantize.quantizer"
@@ -12,8 +12,8 @@ PATCHES = (
         symptom="ImportError: cannot import name 'PytorchGELUTanh' from 'transformers.activations'",
         cause="transformers 4.57 renamed a class that AutoAWQ imports.",
         upstream=f"{_SOURCE}/quantize/scale.py",
-        fixes={"awq.quantize.scale": ".moved_names:report", _QUANTIZER: "moved_names:guard_quantizer"},
-        during_import=".moved_names:lend",
+        fixes={"awq.quantize.scale": "._shared.moved_names:report", _QUANTIZER: "moved_names:guard_quantizer"},
+        during_import="._shared.moved_names:lend",
         probe=".probes.awq_scripts:moved_names",
         errors=("cannot import name 'PytorchGELUTanh'",),
     ),

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from compat_patches.editor import Editor, Function
 
-from ..quantizing.models import NN_WITH_RECORDER, recall_offloaded_weights
-from ..scoped import substituted
+from .._shared.quantizing.models import NN_WITH_RECORDER, recall_offloaded_weights
+from .._shared.scoped import substituted
 from .cpu import refuse_without_backup
 
 

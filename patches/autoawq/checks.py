@@ -10,8 +10,8 @@ from torch import nn
 
 from compat_patches.editor import Editor, Function
 
-from ..quantizing.refusals import require_finite, require_other_folder, require_packable
-from ..scoped import bound
+from .._shared.quantizing.refusals import require_finite, require_other_folder, require_packable
+from .._shared.scoped import bound
 
 _NEVER_CLIPPED = ("q_", "k_", "query", "key", "Wqkv")
 

@@ -9,7 +9,7 @@ import torch
 
 from compat_patches.editor import Editor, Function, unpatched
 
-from ..scoped import substituted
+from .._shared.scoped import substituted
 
 
 def back_up_by_copy(module: ModuleType, editor: Editor) -> None:
@@ -31,7 +31,7 @@ def load_without_ipex(module: ModuleType, editor: Editor) -> None:
         def from_quantized(*args: Any, **kwargs: Any) -> Any:
             flags = ("ipex_available", "qbits_available")  # the second until 0.2.7
             has_intels_kernels = any(map(vars(module).get, flags))
-            if has_intels_kernels or module.get_best_device() != "cpu":
+            if has_intels_kernels or str(module.get_best_device()) != "cpu":  # a device, while another call runs
                 return original(*args, **kwargs)
             # Upstream insists on IPEX when the answer equals the string "cpu", which a device does not.
             with substituted(module, get_best_device=lambda: torch.device("cpu")):

@@ -7,7 +7,7 @@ from types import ModuleType
 from compat_patches.editor import Editor
 from compat_patches.record import Unrelated
 
-from ..guards import on_device_of_input
+from .._shared.guards import on_device_of_input
 from .linears import linear_class_name
 
 

@@ -6,7 +6,7 @@ from types import ModuleType
 
 from compat_patches.editor import Editor
 
-from ..guards import skipping_empty_input
+from .._shared.guards import skipping_empty_input
 from .linears import linear_class_name
 
 

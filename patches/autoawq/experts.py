@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from compat_patches.editor import Editor, Function
 
-from ..quantizing.models import moe_blocks, recall_offloaded_weights
-from ..scoped import bound, substituted
-from ..transformers.unfused_experts import unfuse_experts
+from .._shared.quantizing.models import moe_blocks, recall_offloaded_weights
+from .._shared.scoped import bound, substituted
+from .._shared.unfuse import unfuse_experts
 from .cpu import refuse_without_backup
 
 _TOKENS_FOR_AN_IDLE_EXPERT = 512  # as many as the clipping search samples
@@ -25,7 +25,7 @@ def separate(module: ModuleType, editor: Editor) -> None:
 
 
 def feed_idle(module: ModuleType, editor: Editor) -> None:
-    editor.wrap("AwqQuantizer._get_input_feat", _hearing_from_every_expert, ("self", "layer"))
+    editor.wrap("AwqQuantizer._get_input_feat", _with_data_for_idle_experts, ("self", "layer"))
     refuse_without_backup(module, editor)
 
 
@@ -62,7 +62,7 @@ def _unfusing_first(original: Function) -> Function:
     return load_quantized_modules
 
 
-def _hearing_from_every_expert(original: Function) -> Function:
+def _with_data_for_idle_experts(original: Function) -> Function:
     def get_input_feat(self: Any, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
         run_layer = self._module_forward
 

@@ -12,39 +12,37 @@ from typing import Any
 from torch import Tensor
 
 from compat_patches.editor import Editor, Function
-from compat_patches.kernels.layouts import Layout, Packed
-from compat_patches.layers.decoding import remembered, repeated
-from compat_patches.layers.linear import dense_weight, quantized_linear
+from compat_patches.formats import AwqLayout, PackedWeight
+from compat_patches.layers.binding import packed_forward
+from compat_patches.layers.functional import dense_weight, quantized_linear
 
-from ..kernel_choice import stored, take_over
+from .._shared.kernel_choice import get_buffer, offer_kernels
 
 
 def replace_layer(module: ModuleType, editor: Editor) -> None:
-    extension_serves = getattr(module, "awq_ext", None) is not None and editor.kernels == "auto"
-    take_over(editor, extension_serves)
+    extension_runs = getattr(module, "awq_ext", None) is not None and editor.kernels == "auto"
+    offer_kernels(editor, extension_runs)
 
-    def packed_weight(self: Any) -> Packed | None:
-        qweight = stored(self, "qweight")
-        if extension_serves and qweight.is_cuda:
+    def packed_weight(self: Any) -> PackedWeight | None:
+        qweight = get_buffer(self, "qweight")
+        if extension_runs and qweight.is_cuda:
             return None
-        layout = Layout("awq", self.w_bit, self.in_features, self.out_features, self.group_size)
-        return Packed(layout, qweight, stored(self, "scales"), stored(self, "qzeros"), None, self.bias)
+        layout = AwqLayout(self.w_bit, self.in_features, self.out_features, self.group_size)
+        return PackedWeight(layout, qweight, get_buffer(self, "scales"), get_buffer(self, "qzeros"), None, self.bias)
 
     def layer_forward(original: Function) -> Function:
         def forward(self: Any, x: Tensor) -> Any:
-            if (out := repeated(self, x)) is not None:
-                return out
-            packed = packed_weight(self)
-            return original(self, x) if packed is None else remembered(self, x, packed)
+            out = packed_forward(self, x, packed_weight)
+            return original(self, x) if out is None else out
 
         return forward
 
     def function_apply(original: Function) -> Function:
         def apply(cls: Any, x: Tensor, qweight: Tensor, qzeros: Tensor, scales: Tensor, *rest: Any) -> Any:
-            if extension_serves and qweight.is_cuda:
+            if extension_runs and qweight.is_cuda:
                 return original(cls, x, qweight, qzeros, scales, *rest)
             bias = rest[2] if len(rest) > 2 else None  # after w_bit and group_size
-            out = quantized_linear(x, _layout_of(qweight, scales), qweight, scales, qzeros, None, bias)
+            out = quantized_linear(x, _weight_of(qweight, scales, qzeros, bias))
             return out.unsqueeze(0) if out.dim() == 2 else out  # as upstream does
 
         return apply
@@ -56,22 +54,23 @@ def replace_layer(module: ModuleType, editor: Editor) -> None:
 
 def replace_launchers(module: ModuleType, editor: Editor) -> None:
     """Both accept and ignore upstream's tile and split arguments."""
-    take_over(editor)
+    offer_kernels(editor)
 
     def gemm(input: Tensor, qweight: Tensor, scales: Tensor, qzeros: Tensor, *_: int, **__: int) -> Tensor:
-        return quantized_linear(input, _layout_of(qweight, scales), qweight, scales, qzeros)
+        return quantized_linear(input, _weight_of(qweight, scales, qzeros))
 
     def dequantize(qweight: Tensor, scales: Tensor, zeros: Tensor, *_: int, **__: int) -> Tensor:
-        return dense_weight(_layout_of(qweight, scales), qweight, scales, zeros, None, scales.dtype)
+        return dense_weight(_weight_of(qweight, scales, zeros), scales.dtype)
 
     editor.wrap("awq_gemm_triton", lambda _: gemm, ("input", "qweight", "scales", "qzeros"))
     editor.wrap("awq_dequantize_triton", lambda _: dequantize, ("qweight", "scales", "zeros"))
 
 
-def _layout_of(qweight: Tensor, scales: Tensor) -> Layout:
+def _weight_of(qweight: Tensor, scales: Tensor, qzeros: Tensor, bias: Tensor | None = None) -> PackedWeight:
     if qweight.dim() != 2 or scales.dim() != 2 or not len(scales) or len(qweight) % len(scales):
         raise ValueError(
             f"qweight of shape {tuple(qweight.shape)} and scales of shape {tuple(scales.shape)} "
             "are not [K, N/8] and [K/group_size, N]"
         )
-    return Layout("awq", 4, qweight.shape[0], qweight.shape[1] * 8, qweight.shape[0] // scales.shape[0])
+    layout = AwqLayout(4, qweight.shape[0], qweight.shape[1] * 8, qweight.shape[0] // scales.shape[0])
+    return PackedWeight(layout, qweight, scales, qzeros, None, bias)

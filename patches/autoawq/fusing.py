@@ -5,22 +5,26 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from compat_patches.editor import Editor, Function
+from compat_patches.engine.messages import warn_once
 from compat_patches.layers.experts import Experts
-from compat_patches.messages import warn_once
 
-from ..scoped import Overlay, bound, substituted
+from .._shared.scoped import Overlay, bound, setting, substituted
+
+_fuse_in_this_call: ContextVar[Callable[[Any], None]] = ContextVar("fuse")
 
 
 def install(module: ModuleType, editor: Editor) -> None:
     def loader(original: Function) -> Function:
         def from_quantized(cls: Any, *args: Any, **kwargs: Any) -> Any:
-            call, fuse = bound(original, cls, *args, **kwargs), cls.fuse_layers
+            # If another thread is loading this family too, its substitute is in place, and names upstream's function.
+            call, fuse = bound(original, cls, *args, **kwargs), getattr(cls.fuse_layers, "upstream", cls.fuse_layers)
             if not call.arguments["fuse_layers"] or fuse is module.BaseAWQForCausalLM.fuse_layers:
                 return original(cls, *args, **kwargs)
 
@@ -34,7 +38,11 @@ def install(module: ModuleType, editor: Editor) -> None:
                     fuse(model)
                 _unfuse_on_padding(model, lambda: _load_unfused(original, call, model))
 
-            with substituted(cls, fuse_layers=staticmethod(fuse_if_right)):
+            def fuse_layers(model: Any) -> None:
+                _fuse_in_this_call.get(fuse)(model)
+
+            vars(fuse_layers)["upstream"] = fuse
+            with setting(_fuse_in_this_call, fuse_if_right), substituted(cls, fuse_layers=staticmethod(fuse_layers)):
                 return original(cls, *args, **kwargs)
 
         return from_quantized

@@ -1,4 +1,7 @@
-"""Where only a lent name lets AutoAWQ import, its faults on the CPU are ours to guard against."""
+"""Without this patch AutoAWQ would not import here, and so could not reach its corruption of weights on the CPU.
+
+So the patch also brings the guard against that.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ from types import ModuleType
 
 from compat_patches.editor import Editor
 
-from ..moved_names import report
+from .._shared.moved_names import report
 from .cpu import refuse_without_backup
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from compat_patches.editor import Editor, Function
 
-from ..quantizing.models import moe_blocks
+from .._shared.quantizing.models import moe_blocks
 
 
 def install(module: ModuleType, editor: Editor) -> None:

@@ -8,16 +8,16 @@ from typing import Any
 
 from compat_patches.editor import Editor, Function
 
-from ..quantizing.saved_config import add_older_names, editing_config
-from ..scoped import substituted
+from .._shared.quantizing.saved_config import add_older_names, editing_config
+from .._shared.scoped import substituted
 from .linears import is_packed
 
 
 def install(module: ModuleType, editor: Editor) -> None:
-    editor.wrap("BaseAWQForCausalLM.save_quantized", _portably, ("self", "save_dir"))
+    editor.wrap("BaseAWQForCausalLM.save_quantized", _for_transformers_4_and_5, ("self", "save_dir"))
 
 
-def _portably(original: Function) -> Function:
+def _for_transformers_4_and_5(original: Function) -> Function:
     def save_quantized(self: Any, save_dir: str, *args: Any, **kwargs: Any) -> None:
         tensors = _without_tied_head(self.model)
         with substituted(self.model, state_dict=lambda: tensors):

@@ -11,7 +11,7 @@ from .recognition import launchers
 
 def install(module: ModuleType, editor: Editor) -> None:
     names = launchers(module)
-    from ..guards import on_device_of_input  # another project's module must not cost an import of torch
+    from .._shared.guards import on_device_of_input  # another project's module must not cost an import of torch
 
     for name in names.values():
         editor.wrap(name, on_device_of_input)

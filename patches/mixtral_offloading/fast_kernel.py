@@ -12,9 +12,9 @@ from .recognition import launchers
 
 def install(module: ModuleType, editor: Editor) -> None:
     names = launchers(module)
-    from ..kernel_choice import take_over  # another project's module must not cost an import of torch
+    from .._shared.kernel_choice import offer_kernels  # another project's module must not cost an import of torch
     from .launchers import launcher_for
 
-    take_over(editor)
+    offer_kernels(editor)
     for bits, name in names.items():
         editor.wrap(name, functools.partial(launcher_for, bits))

@@ -5,8 +5,8 @@ from __future__ import annotations
 from torch import Tensor
 
 from compat_patches.editor import Function
-from compat_patches.kernels.layouts import Layout
-from compat_patches.layers.linear import quantized_linear
+from compat_patches.formats import HqqLayout, PackedWeight
+from compat_patches.layers.functional import quantized_linear
 
 
 def launcher_for(bits: int, original: Function) -> Function:
@@ -15,8 +15,8 @@ def launcher_for(bits: int, original: Function) -> Function:
     ) -> Tensor:
         if type(qweight) is not Tensor:  # its PackedTensor subclass slows every access, and would spread to the output
             qweight = qweight.as_subclass(Tensor)
-        layout = Layout("hqq", bits, qweight.shape[-1], N, groupsize)
-        return quantized_linear(a, layout, qweight, scales, zeros, None, None if bias is None else bias.flatten())
+        layout, bias = HqqLayout(bits, qweight.shape[-1], N, groupsize), None if bias is None else bias.flatten()
+        return quantized_linear(a, PackedWeight(layout, qweight, scales, zeros, None, bias))
 
     def width_from_weight(
         groupsize: int, a: Tensor, qweight: Tensor, scales: Tensor, zeros: Tensor, bias: Tensor | None = None

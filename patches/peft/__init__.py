@@ -4,7 +4,7 @@ PATCHES = (
     Patch(
         id="peft.quantized-lora",
         symptom="ValueError: Target module WQLinear_GEMM(...) is not supported.",
-        cause="PEFT knows gptqmodel's layers only: it dropped AutoAWQ's and auto-gptq's, and has never met ours.",
+        cause="PEFT supports only gptqmodel's layers. It dropped AutoAWQ's and auto-gptq's, and does not know ours.",
         upstream="https://github.com/huggingface/peft/blob/main/src/peft/tuners/lora/gptq.py",
         fixes={
             "peft.tuners.lora.gptq": "quantized_lora:accept_layers",

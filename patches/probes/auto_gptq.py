@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from compat_patches.kernels.cards import card_of
-from compat_patches.probing_run import note_stand_in
+from compat_patches.kernels.device import gpu_info
+from compat_patches.probing.run import note_stand_in
 from compat_patches.record import CannotCheck
 
 from .conditions import Extension, assert_close, gpus, upstream, without
@@ -74,7 +74,7 @@ def fast_kernel() -> None:
         assert_close(layer(x), x.float() @ dense.T, "the product")
         return
 
-    card, size = card_of(torch.device("cuda:0")), 4096
+    card, size = gpu_info(torch.device("cuda:0")), 4096
     if isinstance(card, str) or getattr(_back_end("cuda_old"), "autogptq_cuda_256", None):
         raise CannotCheck(card if isinstance(card, str) else "a compiled extension serves these layers here")
     (layer, dense), x = _layer("cuda_old", size), torch.randn(1, size).half()

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from compat_patches.editor import unpatched
-from compat_patches.probing_run import note_stand_in
+from compat_patches.probing.run import note_stand_in
 from compat_patches.record import CannotCheck
 
 from .conditions import hide_gpus, refusal, upstream

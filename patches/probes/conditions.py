@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import compat_patches
-from compat_patches.probing_run import note_stand_in
+from compat_patches.probing.run import note_stand_in
 from compat_patches.record import CannotCheck
 
 

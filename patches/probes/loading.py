@@ -40,11 +40,11 @@ def quantized_lora() -> None:
 
 
 def grouped_experts() -> None:
-    from compat_patches.kernels.cards import Card, card_of
-    from compat_patches.layers.module import QuantizedLinear
+    from compat_patches.kernels.device import GpuInfo, gpu_info
+    from compat_patches.layers.linear import QuantizedLinear
 
-    if not isinstance(card := card_of(torch.device(best_device())), Card):
-        raise CannotCheck(f"our Triton kernels do not run, because {card}")
+    if not isinstance(gpu := gpu_info(torch.device(best_device())), GpuInfo):
+        raise CannotCheck(f"our Triton kernels do not run, because {gpu}")
     folder, calls, forward = Path(tempfile.mkdtemp()), [], QuantizedLinear.forward
     expected = write_checkpoint(folder, "awq", "mixtral")
     without("transformers.skip-idle-experts")
@@ -68,7 +68,7 @@ def _load_with_ours(folder: Path) -> Any:
     (folder / "config.json").write_text(json.dumps(config))
     model = _load(folder)
     if not getattr(model, "is_quantized", False):
-        raise CannotCheck("our loader does not serve this release of transformers")
+        raise CannotCheck("our loader does not support this release of transformers")
     return model
 
 

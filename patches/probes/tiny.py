@@ -39,6 +39,7 @@ _SIZES = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+_NEAR_TIES = 2  # of the 48 tokens
 _IN_A_LAYER = re.compile(r"\.\d+\..*\.weight$")
 
 
@@ -84,16 +85,19 @@ def write_checkpoint(folder: Path, method: str = "awq", family: str = "llama", *
 def quantize(weight: Tensor, method: str) -> tuple[dict[str, Tensor], Tensor]:
     """Rounds an [outputs, inputs] weight to 4 bits. Returns the packed tensors, and the weight that they stand for."""
     groups = weight.T.float().reshape(-1, GROUP_SIZE, len(weight))
-    scales = (groups.abs().amax(1) / 7).clamp(min=1e-4).half()
-    steps = (groups / scales[:, None]).round()
-    codes, zeros = steps.flatten(0, 1) + 8, torch.full(scales.shape, 8)
+    low, high = groups.amin(1).clamp(max=0), groups.amax(1).clamp(min=0)
+    scales = ((high - low) / 15).clamp(min=1e-4).half()
+    zeros = (-low / scales).round().clamp(1, 15)  # auto-gptq's own layers misread a zero point of 0
+    codes = ((groups / scales[:, None]).round() + zeros[:, None]).clamp(0, 15)
+    exact = ((codes - zeros[:, None]) * scales[:, None]).flatten(0, 1).T.contiguous()
+    codes = codes.flatten(0, 1)
     if method == "awq":
         order = [0, 2, 4, 6, 1, 3, 5, 7]
         tensors = {"qweight": _pack(codes, order), "qzeros": _pack(zeros, order)}
     else:
         order, g_idx = list(range(8)), torch.arange(len(codes), dtype=torch.int32) // GROUP_SIZE
         tensors = {"qweight": _pack(codes.T, order).T.contiguous(), "qzeros": _pack(zeros - 1, order), "g_idx": g_idx}
-    return {**tensors, "scales": scales}, (steps * scales[:, None]).flatten(0, 1).T.contiguous()
+    return {**tensors, "scales": scales}, exact
 
 
 def _pack(codes: Tensor, order: list[int]) -> Tensor:
@@ -108,8 +112,19 @@ def logits(model: Any) -> Tensor:
 
 
 def logit_error(got: Tensor, expected: Tensor) -> float:
-    """The median of the tokens' relative errors, since rounding can flip a near tie in an MoE router."""
-    return float(((got - expected).norm(dim=-1) / expected.norm(dim=-1)).median())
+    """The largest of the tokens' relative errors, once two near ties in an MoE router are excused.
+
+    Rounding can flip such a tie. That changes its token, and by a fraction as much the later ones that attend to it.
+    """
+    errors = (got - expected).norm(dim=-1) / expected.norm(dim=-1)
+    if not errors.isfinite().all():
+        return float("inf")
+    excused = torch.zeros_like(errors)
+    for place in errors.flatten().topk(_NEAR_TIES).indices.tolist():
+        sequence, token = divmod(place, errors.shape[1])
+        excused[sequence, token:].clamp_(min=errors[sequence, token] / 5)
+        excused[sequence, token] = errors[sequence, token]
+    return float((errors - excused).max())
 
 
 def assert_logits(got: Tensor, expected: Tensor, whose: str, limit: float = 0.02) -> None:

@@ -27,9 +27,9 @@ PATCHES = (
         cause="MoE blocks call every expert, also those that got no tokens, which at one token is most of them.",
         upstream="https://github.com/huggingface/transformers/issues/30515",
         fixes={
-            **_families("idle_experts:skip_in_top_k_block", "mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "flex_olmo"),
+            **_families("moe.skip_idle:skip_in_top_k_block", "mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "flex_olmo"),
             **_families(
-                "idle_experts:skip_in_named_experts",
+                "moe.skip_idle:skip_in_named_experts",
                 "nllb_moe",
                 "switch_transformers",
                 "gptsan_japanese",
@@ -49,7 +49,7 @@ PATCHES = (
         upstream="https://github.com/huggingface/transformers/tree/main/src/transformers/quantizers",
         fixes={
             "transformers.modeling_utils": "loading.hooks:install",
-            "transformers.conversion_mapping": "unfused_experts:keep_separate",
+            "transformers.conversion_mapping": "._shared.unfuse:keep_separate",
         },
         probe=".probes.loading:load_quantized",
         errors=(
@@ -78,8 +78,8 @@ PATCHES = (
         cause="A Python loop launches several kernels for each expert, and waits for the GPU to learn the routing.",
         upstream="https://github.com/huggingface/transformers/blob/v4.46.3/src/transformers/models/mixtral/modeling_mixtral.py",
         fixes={
-            "transformers.models.*.modeling_*": "grouped_experts:in_family",
-            "transformers.integrations.moe": "grouped_experts:in_our_experts",
+            "transformers.models.*.modeling_*": "moe.grouped:patch_model_family",
+            "transformers.integrations.moe": "moe.grouped:enable_for_our_experts",
         },
         probe=".probes.loading:grouped_experts",
     ),

@@ -7,7 +7,7 @@ from typing import Any
 
 from compat_patches.editor import Editor, Function
 
-from ..quantizing.saved_config import add_older_names
+from .._shared.quantizing.saved_config import add_older_names
 
 
 def install(module: ModuleType, editor: Editor) -> None:

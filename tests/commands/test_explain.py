@@ -3,8 +3,8 @@ import textwrap
 
 import pytest
 
-from compat_patches.explain import LIMIT_MB
-from compat_patches.registry import built_in_patches
+from compat_patches.cli.explain import LIMIT_MB
+from compat_patches.engine.declarations import built_in_patches
 
 from .errors import CURED, LOOK_ALIKES, POINTER, TWO_DEVICES, UNRELATED
 

@@ -7,8 +7,8 @@ import packaging
 import pytest
 import wrapt
 
-from compat_patches.machine import ROUTES
-from compat_patches.registry import declared_patches
+from compat_patches.cli.machine import ROUTES
+from compat_patches.engine.declarations import declared_patches
 from tests.processes import run_python
 
 IDS = [patch.id for patch, _ in declared_patches()]

@@ -69,7 +69,7 @@ def test_a_fault_or_a_crash_fails_the_run_and_the_others_go_on(verify):
 
 
 def test_a_probe_that_hangs_is_stopped(verify, tmp_path):
-    code = "import toy; from compat_patches.probing import check; print(*check(toy.PATCHES[-1], 'toy', 1)[1:3])"
+    code = "import toy; from compat_patches.probing.check import check; print(*check(toy.PATCHES[-1], 'toy', 1)[1:3])"
     assert (
         run_python("-c", code, PYTHONPATH=str(tmp_path)).stdout
         == "cannot check here the probe did not end within 1 s\n"

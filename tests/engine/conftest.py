@@ -9,9 +9,9 @@ from types import ModuleType
 
 import pytest
 
-from compat_patches import messages, versions
+from compat_patches.engine import messages, versions
+from compat_patches.engine.registry import Registry
 from compat_patches.record import Patch
-from compat_patches.registry import Registry
 
 CORE = """
 def run(x):

@@ -95,3 +95,20 @@ def test_an_instances_own_forward_is_kept(world):
 def test_apply_refuses_what_is_not_a_model(world):
     with pytest.raises(TypeError, match="not a str"):
         world.apply("model")
+
+
+def test_every_wrapper_of_one_patch_is_installed_and_only_once(world):
+    def twice(module, editor):
+        editor.wrap("run", adding("first"))
+        editor.wrap("run", adding("second"))
+
+    def from_another_module(module, editor):
+        editor.of(import_module("toy.core")).wrap("run", adding("third"))
+
+    world.declare({"toy.core": twice, "toy.extra": from_another_module})
+    world.apply()
+    core, _ = import_module("toy.core"), import_module("toy.extra")
+    world.apply()
+    assert core.run(1) == [1, "first", "second", "third"]
+    world.registry.undo()
+    assert core.run(1) == [1]

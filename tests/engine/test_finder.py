@@ -10,7 +10,7 @@ import wrapt
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from compat_patches.patterns import matches
+from compat_patches.engine.patterns import matches
 
 from .conftest import CORE, wrapping
 

@@ -3,7 +3,7 @@ from importlib import import_module
 
 import pytest
 
-from compat_patches.settings import Settings, read_settings
+from compat_patches.engine.settings import Settings, read_settings
 
 from .conftest import wrapping
 

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from compat_patches import versions
-from compat_patches.versions import Range, installed_version, judge
+from compat_patches.engine import versions
+from compat_patches.engine.versions import Range, installed_version, judge
 
 from .conftest import wrapping
 

@@ -5,29 +5,22 @@ import re
 import pytest
 import torch
 
-from compat_patches.kernels.cards import Card, triton_release
-from compat_patches.kernels.layouts import Layout
-from compat_patches.kernels.tiles import fused_tiles
-from compat_patches.kernels.variants import (
-    ROUTE_VARIANT,
-    combine_variant,
-    dequantize_variant,
-    gathering_variant,
-    matmul_variant,
-    row_variant,
-)
+from compat_patches.formats import AwqLayout, GptqLayout, HqqLayout
+from compat_patches.kernels.device import GpuInfo, triton_release
+from compat_patches.kernels.triton import constexprs
+from compat_patches.kernels.triton.tiles import tiling_of
 from tests.processes import in_fresh_process
 
 SHARED_MEMORY = {70: 96 << 10, 75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
 # Of each family of tiles, the layout that needs the most shared memory, and the common ones.
 LAYOUTS = {
-    "awq": (Layout("awq", 4, 4096, 4096, 128), False, "fp16"),
-    "gptq-bf16": (Layout("gptq", 4, 4096, 4096, 128, 1), False, "bf16"),
-    "gptq-8-bits-group-16": (Layout("gptq", 8, 4096, 4096, 16, 1), False, "fp16"),
-    "gptq-8-bits-act-order": (Layout("gptq", 8, 4096, 4096, 128, 1), True, "fp16"),
-    "hqq-3-bits": (Layout("hqq", 3, 4096, 4096, 64), False, "fp16"),
-    "hqq-4-bits": (Layout("hqq", 4, 4096, 4096, 64), False, "fp16"),
-    "hqq-tiny-groups": (Layout("hqq", 3, 4096, 4096, 4), False, "fp16"),
+    "awq": (AwqLayout(4, 4096, 4096, 128), False, "fp16"),
+    "gptq-bf16": (GptqLayout(4, 4096, 4096, 128, 1), False, "bf16"),
+    "gptq-8-bits-group-16": (GptqLayout(8, 4096, 4096, 16, 1), False, "fp16"),
+    "gptq-8-bits-act-order": (GptqLayout(8, 4096, 4096, 128, 1), True, "fp16"),
+    "hqq-3-bits": (HqqLayout(3, 4096, 4096, 64), False, "fp16"),
+    "hqq-4-bits": (HqqLayout(4, 4096, 4096, 64), False, "fp16"),
+    "hqq-tiny-groups": (HqqLayout(3, 4096, 4096, 4), False, "fp16"),
 }
 
 
@@ -35,9 +28,9 @@ def compile_for(sm, kernel, layout, dtype, variant):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    hqq = layout.format == "hqq"
-    pointers = dict.fromkeys(("x", "out", "scales", "bias", "results", "shares", "both"), dtype)
-    pointers |= {"scratch": "fp32", "g_idx": "i32", "chosen": "i64", "routing": "i32"}
+    hqq = isinstance(layout, HqqLayout)
+    pointers = dict.fromkeys(("x", "out", "scales", "bias", "results", "topk_weights", "gate_up"), dtype)
+    pointers |= {"scratch": "fp32", "g_idx": "i32", "topk_ids": "i64", "routing": "i32"}
     pointers |= {"qweight": "u8" if hqq and layout.bits != 3 else "i32", "zeros": dtype if hqq else "i32"}
     constants = {name: variant[name] for name in kernel.arg_names if name in variant}
     signature = {name: f"*{pointers[name]}" if name in pointers else "i32" for name in kernel.arg_names}
@@ -68,23 +61,28 @@ def check_main_loop(compiled, card, variant):
 
 
 def compile_all(sm):
-    from compat_patches.kernels.triton.dequantize import dequantize_kernel
-    from compat_patches.kernels.triton.gathering import gathering_kernel
-    from compat_patches.kernels.triton.grouped import combine_kernel, grouped_kernel, route_kernel, silu_kernel
-    from compat_patches.kernels.triton.matmul import matmul_kernel
+    from compat_patches.kernels.triton.jit.act_order_gemv import act_order_gemv_kernel
+    from compat_patches.kernels.triton.jit.activation import gated_activation_kernel
+    from compat_patches.kernels.triton.jit.dequantize import dequantize_kernel
+    from compat_patches.kernels.triton.jit.grouped import grouped_kernel
+    from compat_patches.kernels.triton.jit.matmul import matmul_kernel
+    from compat_patches.kernels.triton.jit.moe import combine_kernel, route_kernel
 
-    card = Card(divmod(sm, 10), 100, triton_release())
+    card = GpuInfo(divmod(sm, 10), 100, triton_release())
     for name, (layout, act_order, dtype) in LAYOUTS.items():
         if dtype == "bf16" and sm < 80:
             continue
-        tiles = fused_tiles(layout, act_order, card)
-        jobs = [(matmul_kernel, matmul_variant(layout, act_order, tile, card)) for tile in tiles if not tile.gathers]
-        jobs += [(gathering_kernel, gathering_variant(layout, tile)) for tile in tiles if tile.gathers]
-        if name == "awq":  # the grouped kernel has the fused one's loop, so one layout shows that it compiles
-            jobs += [(grouped_kernel, matmul_variant(layout, act_order, tile, card, overlap=False)) for tile in tiles]
-            jobs += [(route_kernel, ROUTE_VARIANT), (combine_kernel, combine_variant(layout))]
-            jobs += [(silu_kernel, row_variant(layout))]
-        for kernel, variant in [*jobs, (dequantize_kernel, dequantize_variant(layout, act_order, card))]:
+        tiling = tiling_of(layout)
+        tiles = tiling.tiles(act_order, card)
+        variants = [constexprs.for_matmul(tiling, act_order, tile, card) for tile in tiles if not tile.is_gemv]
+        jobs = [(matmul_kernel, variant) for variant in variants]
+        jobs += [(act_order_gemv_kernel, constexprs.for_gemv(tiling, tile)) for tile in tiles if tile.is_gemv]
+        if name == "awq":  # the grouped kernel has the matmul kernel's loop, so one layout shows that it compiles
+            jobs += [(grouped_kernel, {**variant, "MOE": True}) for variant in variants]
+            jobs += [(grouped_kernel, {**variants[0], "MOE": False}), (route_kernel, constexprs.FOR_ROUTE)]
+            jobs += [(combine_kernel, constexprs.for_elementwise(4096, card, RANKS=4))]
+            jobs += [(gated_activation_kernel, constexprs.for_elementwise(4096, card, ACTIVATION="silu"))]
+        for kernel, variant in [*jobs, (dequantize_kernel, constexprs.for_dequantize(tiling, act_order, card))]:
             compiled = compile_for(sm, kernel, layout, dtype, variant)
             assert compiled.metadata.shared <= SHARED_MEMORY[sm], (name, variant, compiled.metadata.shared)
             if kernel in (matmul_kernel, grouped_kernel):

@@ -7,12 +7,14 @@ import weakref
 import pytest
 import torch
 
-from compat_patches.kernels import launch
-from compat_patches.kernels.layouts import Layout
+import compat_patches
+from compat_patches.kernels.triton import launcher
 from compat_patches.layers.experts import Experts, GatedExpert
-from compat_patches.layers.grouped import grouped_call
-from compat_patches.layers.module import QuantizedLinear
+from compat_patches.layers.linear import QuantizedLinear
+from compat_patches.layers.moe import grouped_forward as grouped
 from tests.oracle import TOLERANCE, random_weight, relative_error
+
+from .calls import packed
 
 HIDDEN, INNER = 128, 96
 KINDS = {
@@ -31,7 +33,7 @@ def block(kind, device, count=5, hidden=HIDDEN, inner=INNER, bias=False):
     def layer(k, n):
         weight = random_weight(format, k, n, 32, device=device, **options)
         offset = torch.randn(n).to(weight.scales) * 0.1 if bias else None
-        made = QuantizedLinear(Layout(*weight.layout), *weight[1:5], offset)
+        made = QuantizedLinear(packed(weight, offset))
         made.exact = weight.dense
         return made
 
@@ -58,11 +60,6 @@ def exact(experts, x, chosen, shares):
         inner = expert.act_fn(apply(expert.w1, x.double())) * apply(expert.w3, x.double())
         total += apply(expert.w2, inner) * (shares * (chosen == number)).sum(-1, keepdim=True)
     return total
-
-
-def grouped(experts, x, chosen, shares):
-    run = grouped_call(experts, x, chosen.shape[1], [shares])
-    return run and run(x, chosen, shares)
 
 
 def assert_right(experts, *routing, run=grouped):
@@ -100,8 +97,8 @@ def test_split_sums_and_inputs_that_are_not_contiguous(device):
 
 
 def test_the_number_of_launches_does_not_depend_on_the_experts(device, monkeypatch):
-    launches, original = [], launch.Program.launch
-    monkeypatch.setattr(launch.Program, "launch", lambda *args: launches.append(1) or original(*args))
+    launches, original = [], launcher.CompiledKernel.launch
+    monkeypatch.setattr(launcher.CompiledKernel, "launch", lambda *args: launches.append(1) or original(*args))
     for count in (2, 7):
         experts = block("awq", device, count)
         launches.clear()
@@ -169,16 +166,28 @@ def router_gradient(experts, x, shares):
     shares.requires_grad_()
 
 
-@pytest.mark.parametrize("change", [hook, wrap, override, learnt_activation, input_gradient, router_gradient])
-def test_the_kernel_stands_back(change, device):
+REASONS = {
+    hook: "hook",
+    wrap: "not three layers",
+    override: "hook",
+    learnt_activation: "not packed",
+    input_gradient: "gradient",
+    router_gradient: "gradient",
+}
+
+
+@pytest.mark.parametrize(("change", "reason"), REASONS.items())
+def test_the_kernel_stands_back_and_says_why(change, reason, device):
     experts = block("awq", device)
     x, chosen, shares = routed(experts, 1)
     assert grouped(experts, x, chosen, shares) is not None
     change(experts, x, shares)
     assert grouped(experts, x, chosen, shares) is None
+    assert reason in experts._binding.declined
 
 
-def test_the_loop_gives_the_same(device):
+def test_the_loop_gives_the_same(device, monkeypatch):
+    monkeypatch.delattr(Experts, "use_grouped_kernel", raising=False)
     experts = block("gptq", device)
     assert_right(experts, *routed(experts, 9), run=lambda experts, *routing: experts(*routing))
 
@@ -204,3 +213,69 @@ def test_a_captured_call_follows_new_routing_with_the_same_bits(tokens):
         graph.replay()
         assert torch.equal(out, grouped(experts, *routing))
     assert_right(experts, *routing)
+
+
+def reapply(experts, patches):
+    compat_patches.undo()
+    compat_patches.apply()
+
+
+def switch_back_end(experts, patches):
+    patches(COMPAT_PATCHES_KERNELS="torch")
+    grouped(experts, *routed(experts, 1))
+    patches(COMPAT_PATCHES_KERNELS="auto")
+
+
+def reload_another_model(experts, patches):
+    other = block("gptq", experts[0].w1.qweight.device, count=1)
+    other.load_state_dict(other.state_dict())
+
+
+def reload_in_place(experts, patches):
+    experts.load_state_dict(copy.deepcopy(experts.state_dict()))
+
+
+def hook_and_unhook(experts, patches):
+    with experts[1].register_forward_hook(lambda *_: None):
+        grouped(experts, *routed(experts, 1))
+
+
+EVENTS = [reapply, switch_back_end, reload_another_model, reload_in_place, hook_and_unhook]
+
+
+@pytest.mark.parametrize("event", EVENTS)
+def test_the_tables_that_a_capture_has_read_stay_alive(event, patches, device, monkeypatch):
+    experts = block("gptq", device, count=2, hidden=32, inner=32)
+    routing = routed(experts, 1)
+    grouped(experts, *routing)
+    with monkeypatch.context() as during:
+        during.setattr("compat_patches.layers.moe.is_capturing", lambda x: True)
+        grouped(experts, *routing)
+    tables = [weakref.ref(table.views[0]) for table in experts._binding._tables]
+    event(experts, patches)
+    assert_right(experts, *routing)
+    gc.collect()
+    assert all(table() is not None for table in tables)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("event", EVENTS)
+def test_a_live_graph_stays_right(event, patches):
+    experts = block("gptq", "cuda")
+    routing, graph = routed(experts, 1), torch.cuda.CUDAGraph()
+    want = grouped(experts, *routing)
+    with torch.cuda.graph(graph):
+        out = grouped(experts, *routing)
+    event(experts, patches)
+    grouped(experts, *routing)
+    _in_any_freed_table = [torch.zeros(64, dtype=torch.int64, device="cuda") for _ in range(5000)]
+    graph.replay()
+    assert torch.equal(out, want)
+
+
+def test_no_hook_is_left_on_torch(device):
+    experts = block("awq", device, count=2, hidden=32, inner=32)
+    assert_right(experts, *routed(experts, 1))
+    assert not any(
+        hooks for name, hooks in vars(torch.nn.modules.module).items() if name.endswith("registration_hooks")
+    )

@@ -6,7 +6,6 @@ import weakref
 import pytest
 import torch
 
-from compat_patches.kernels import dispatch
 from tests.oracle import TOLERANCE, assert_product, random_weight, relative_error
 
 from .calls import expand, linear
@@ -84,7 +83,7 @@ BAD_WEIGHTS = {
     "g_idx holds groups 1 to 2": lambda w: w._replace(g_idx=w.g_idx + 1),
     "g_idx holds groups -1 to 0": lambda w: w._replace(g_idx=w.g_idx - 1),
     "5 bits are not supported": lambda w: w._replace(layout=("gptq", 5, K, N, 64, 1)),
-    "multiple of 32": lambda w: w._replace(layout=("gptq", 4, K, N - 8, 64, 1)),
+    "outputs of 8": lambda w: w._replace(layout=("awq", 4, K, N - 4, 64, 0)),
 }
 
 
@@ -129,16 +128,12 @@ def test_writing_to_the_weights_takes_effect(weight, back_end, device):
 
 
 def test_nothing_cached_outlives_the_weights(device):
-    gc.collect()
-    before = len(dispatch._checked)
     weight = random_weight("gptq", K, N, 64, device=device)
     linear(torch.randn(2, K).to(weight.scales), weight)
-    assert len(dispatch._checked) == before + 1
     references = [weakref.ref(tensor) for tensor in weight[1:5]]
     del weight
     gc.collect()
     assert not any(reference() is not None for reference in references)
-    assert len(dispatch._checked) == before
 
 
 @pytest.mark.parametrize("sizes", [("awq", 208, 40, 16), ("gptq", 160, 96, 64), ("hqq", 100, 42, 6)])

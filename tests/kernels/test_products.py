@@ -1,12 +1,13 @@
-"""Every format, width and option against the float64 oracle, in the Triton kernels and in the twin."""
+"""Every format, width and option against the float64 oracle, in the Triton kernels and in plain torch."""
 
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from compat_patches.kernels import dispatch, plan, tiling, twin
-from compat_patches.kernels.cards import card_of
+from compat_patches.formats import PackedWeight
+from compat_patches.kernels.device import gpu_info
+from compat_patches.kernels.triton import heuristics, launcher, plan
 from tests.oracle import TOLERANCE, assert_product, random_weight, relative_error
 
 from .calls import expand, linear
@@ -23,6 +24,7 @@ CASES = {
     "gptq-symmetric": ("gptq", 256, 256, 128, {"symmetric": True}),
     "gptq-bf16-v2": ("gptq", 256, 128, 128, {"v2": True, **BF16}),
     "gptq-short-last-group": ("gptq", 160, 96, 64, {}),
+    "gptq-sizes-not-of-32": ("gptq", 72, 40, 24, {"act_order": True}),
     "gptq-2-bits": ("gptq", 256, 128, 32, {"bits": 2}),
     "gptq-3-bits-ragged": ("gptq", 224, 160, 224, {"bits": 3}),
     "gptq-3-bits-bf16": ("gptq", 256, 128, 128, {"bits": 3, **BF16}),
@@ -52,23 +54,20 @@ def inputs(rows, weight):
 
 
 @pytest.fixture
-def tiles_by_rows_alone(monkeypatch):
+def tiles_by_rows_alone(monkeypatch, fresh_kernels):
     """Layers as small as these would never get the wide tiles."""
 
-    def choose_tiling(layout, fused_tiles, rows, card):
-        tile = tiling.choose_tile(fused_tiles, rows, card)
-        return tile and (tile, 2 if rows > 32 and layout.in_features > tile.depth else 1)
+    def choose_launch(layout, tiles, rows, gpu):
+        tile = heuristics.choose_tile(tiles, rows, gpu)
+        return tile and (tile, 2 if rows > 32 and layout.in_features > tile.block_k else 1)
 
-    monkeypatch.setattr(plan, "choose_tiling", choose_tiling)
-    plan.plan_for.cache_clear()
-    yield
-    plan.plan_for.cache_clear()
+    monkeypatch.setattr(plan, "choose_launch", choose_launch)
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_product_and_dense_weight(case, back_end, device, monkeypatch, tiles_by_rows_alone):
     if back_end == "triton":
-        monkeypatch.delattr(twin, "dequantize")  # so that a silent fall-back cannot pass
+        monkeypatch.delattr(PackedWeight, "dequantize")  # so that a silent fall-back cannot pass
     weight = make(case, device)
     bias = torch.randn(weight.layout[3]).to(weight.scales) * 0.1
     # One count for each tile, and one past them all. The interpreter is too slow for every count in every case.
@@ -81,11 +80,11 @@ def test_product_and_dense_weight(case, back_end, device, monkeypatch, tiles_by_
 
 
 @pytest.mark.parametrize("case", ["awq", "awq-odd-group", "gptq-act-order-3-bits-ragged", "hqq"])
-def test_the_form_for_old_releases_and_cards(case, device, monkeypatch):
-    card = card_of(torch.empty(1, device=device).device)
-    if not card.unpacks_in_registers:
+def test_the_form_for_old_releases_and_cards(case, device, monkeypatch, fresh_kernels):
+    gpu = gpu_info(torch.empty(1, device=device).device)
+    if not gpu.unpacks_in_registers:
         pytest.skip("every other test runs that form here")
-    monkeypatch.setattr(dispatch, "card_of", lambda device: card._replace(triton=(3, 0)))
+    monkeypatch.setattr(launcher, "gpu_info", lambda device: gpu._replace(triton=(3, 0)))
     weight = make(case, device)
     x = inputs(5, weight)
     assert_product(linear(x, weight), x, weight)
@@ -98,11 +97,11 @@ def test_split_sums_are_right_and_repeatable_whatever_scratch_held(format, devic
     sizes, results = [], []
     for fill in (0, -1, 1, 0x7FA5C3E1):
 
-        def dirty_scratch(like, index, stream, floats, keep, fill=fill):
+        def dirty_scratch(device, like, floats, keep, fill=fill):
             sizes.append(floats)
             return like.new_full((floats,), fill, dtype=torch.int32).view(torch.float32)
 
-        monkeypatch.setattr(plan, "scratch_for", dirty_scratch)
+        monkeypatch.setattr(launcher.Device, "scratch", dirty_scratch)
         results.append(linear(x, weight, bias))
     assert min(sizes) > 0
     assert_product(results[0], x, weight, bias)

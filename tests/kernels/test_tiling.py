@@ -4,17 +4,18 @@ import itertools
 
 import pytest
 
-from compat_patches.kernels.cards import Card
-from compat_patches.kernels.layouts import Layout, ceil_div
-from compat_patches.kernels.tiles import column_tiles, fused_tiles
-from compat_patches.kernels.tiling import choose_tiling
+from compat_patches.formats import FORMATS
+from compat_patches.formats.bit_fields import ceil_div
+from compat_patches.kernels.device import GpuInfo
+from compat_patches.kernels.triton.heuristics import choose_launch
+from compat_patches.kernels.triton.tiles import tiling_of
 
-H100, RTX_4090, T4 = Card((9, 0), 132, (3, 6)), Card((8, 9), 128, (3, 6)), Card((7, 5), 40, (3, 1))
+H100, RTX_4090, T4 = GpuInfo((9, 0), 132, (3, 6)), GpuInfo((8, 9), 128, (3, 6)), GpuInfo((7, 5), 40, (3, 1))
 
 
 def tiling(k, n, rows, card=H100, format="awq", act_order=False):
-    layout = Layout(format, 4, k, n, 32)
-    return layout, choose_tiling(layout, fused_tiles(layout, act_order, card), rows, card)
+    layout = FORMATS[format](4, k, n, 32, *[1] * (format == "gptq"))
+    return layout, choose_launch(layout, tiling_of(layout).tiles(act_order, card), rows, card)
 
 
 @pytest.mark.parametrize("card", [H100, RTX_4090, T4])
@@ -26,14 +27,14 @@ def test_no_split_is_empty_and_the_partial_sums_are_smaller_than_the_dense_weigh
         _, chosen = tiling(k, n, rows, card, format, act_order)
         if chosen is not None:
             tile, splits = chosen
-            assert 1 <= splits <= ceil_div(k, tile.depth)
+            assert 1 <= splits <= ceil_div(k, tile.block_k)
             assert splits == 1 or splits * rows * n * 4 < k * n * 2
 
 
 @pytest.mark.parametrize(("k", "n"), [(4096, 1024), (2048, 2048), (4096, 4096), (4096, 14336)])
 def test_a_prompt_keeps_most_of_the_card_busy_however_small_the_layer(k, n):
     layout, (tile, splits) = tiling(k, n, 128)
-    assert ceil_div(128, tile.rows) * column_tiles(layout, tile) * splits > 0.8 * H100.multiprocessors
+    assert ceil_div(128, tile.block_m) * tiling_of(layout).column_tiles(tile) * splits > 0.8 * H100.multiprocessors
 
 
 def test_a_small_layer_is_expanded_at_fewer_rows_than_a_large_one():

@@ -1,10 +1,13 @@
 """transformers.load-quantized over model families: load, generate, save, and load again."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 import transformers
 
-from compat_patches.kernels.grouped import GroupedPlan
+from compat_patches.kernels.triton.moe import MoeKernel
 from compat_patches.patches.probes.tiny import TOKENS, logits, tiny_model
 
 from .checkpoints import DEVICE, Checkpoint, make
@@ -49,7 +52,9 @@ def test_a_family_loads_generates_and_saves_what_it_read(family, method, tmp_pat
 def test_a_packed_router(method, tmp_path):
     checkpoint = make(tmp_path, method, "mixtral", num_experts=32, num_local_experts=32, num_hidden_layers=1)
     assert any(key.endswith(".gate.qweight") for key in checkpoint.tensors())
-    checkpoint.check()
+    model = checkpoint.check()
+    for duplicate in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model)):
+        assert torch.equal(logits(duplicate), logits(model))
 
 
 def test_unquantized_models_keep_their_experts(tmp_path):
@@ -65,8 +70,8 @@ def test_unquantized_models_keep_their_experts(tmp_path):
 def test_experts_run_on_the_grouped_kernel_unless_it_is_off(family, method, tmp_path, patches, monkeypatch):
     settings = {**MOE[family], "first_k_dense_replace": 0} if family == "glm4_moe" else {}
     checkpoint = make(tmp_path, method, family, num_hidden_layers=1, **settings)
-    calls, run = [], GroupedPlan.run
-    monkeypatch.setattr(GroupedPlan, "run", lambda *args: calls.append(1) or run(*args))
+    calls, run = [], MoeKernel.run
+    monkeypatch.setattr(MoeKernel, "run", lambda *args: calls.append(1) or run(*args))
     patches(COMPAT_PATCHES_KERNELS="triton")
     model = checkpoint.check(checkpoint.load()._apply(torch.clone))  # a memory map's tensors may not be aligned
     assert len(calls) == 1

@@ -8,8 +8,6 @@ import transformers
 from safetensors.torch import save_file
 
 import compat_patches
-from compat_patches.kernels.layouts import Layout
-from compat_patches.layers.module import QuantizedLinear
 from compat_patches.patches.probes.tiny import TOKENS, tiny_tokenizer
 from tests.oracle import random_weight
 
@@ -92,13 +90,6 @@ def test_other_gptq_settings(options, tmp_path):
         torch.testing.assert_close(got.double().cpu(), dense, atol=1e-4, rtol=2e-3)
 
 
-def test_a_width_that_is_no_multiple_of_32():
-    weight = random_weight("gptq", 64, 32, 32)
-    layout = Layout(*weight.layout)._replace(out_features=8)
-    layer = QuantizedLinear(layout, weight.qweight[:, :8], weight.scales[:, :8], weight.zeros[:, :1], weight.g_idx)
-    torch.testing.assert_close(layer(torch.eye(64)).double(), weight.dense[:, :8])
-
-
 def test_a_config_that_transformers_5_saved(method, tmp_path):
     checkpoint = make(tmp_path, method, rope_theta=50.0)
     with checkpoint.editing_config() as config:
@@ -159,7 +150,7 @@ def test_the_folder_is_only_read_and_the_report_names_the_route(checkpoint):
     checkpoint.check()
     assert contents() == before
     reason = next(status.reason for status in compat_patches.status() if status.id == "transformers.load-quantized")
-    assert f"loader served {checkpoint.folder}" in reason
+    assert f"loader read {checkpoint.folder}" in reason
 
 
 def test_saving_over_the_folder_that_was_loaded(checkpoint):

@@ -9,12 +9,7 @@ import torch
 
 from tests.oracle import load_into, random_weight
 
-
-def upstream(name):
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        pytest.skip(f"{name} does not import on this stack: {error}")
+from .libraries import upstream
 
 
 def awq_layer(k, n, group_size=128, bias=False, **options):
@@ -40,4 +35,4 @@ def mixtral_offloading(module):
     checkout = os.environ.get("MIXTRAL_OFFLOADING") or pytest.skip("MIXTRAL_OFFLOADING names no checkout")
     if checkout not in sys.path:
         sys.path.append(checkout)
-    return upstream(f"src.{module}")
+    return importlib.import_module(f"src.{module}")

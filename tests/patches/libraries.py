@@ -1,22 +1,14 @@
-"""Imports an upstream library for a test, or skips where this stack cannot import it even without the patches."""
+"""Imports an upstream library for a test."""
 
-import functools
 import importlib
+import importlib.util
 
 import pytest
 
 
 def upstream(name):
-    problem = _problem_with(name.partition(".")[0])
-    if problem:
-        pytest.skip(problem)
+    """Skips only if the library is not installed. One that is there and does not import is a failure."""
+    package = name.partition(".")[0]
+    if importlib.util.find_spec(package) is None:
+        pytest.skip(f"{package} is not installed")
     return importlib.import_module(name)
-
-
-@functools.cache
-def _problem_with(package):
-    try:
-        importlib.import_module(package)
-    except ImportError as error:
-        return f"{package} cannot be imported on this stack: {error}"
-    return None

@@ -7,7 +7,8 @@ import torch
 
 from tests.oracle import TOLERANCE, assert_product, relative_error
 
-from .layers import awq_layer, upstream
+from .layers import awq_layer
+from .libraries import upstream
 
 pytestmark = pytest.mark.usefixtures("patches")
 
@@ -43,17 +44,24 @@ def backward_in_eval_mode(device):
     assert relative_error(x.grad, weight.dense.sum(1).expand(x.shape)) < TOLERANCE[x.dtype]
 
 
-@pytest.mark.parametrize(
-    "fault", [one_dimension, last_token_of_a_batch, large_bf16_values, group_of_16, backward_in_eval_mode]
-)
-def test_each_fault_is_there_without_the_patch_and_gone_with_it(fault, patches, device):
+FAULTS = [one_dimension, last_token_of_a_batch, large_bf16_values, group_of_16, backward_in_eval_mode]
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_each_fault_is_gone_with_the_patch(fault, patches, device):
     for kernels in ("auto", "torch"):
         patches(COMPAT_PATCHES_KERNELS=kernels)
         fault(device)
+
+
+@pytest.mark.gpu  # without one, upstream's layer fails before it gets to the fault
+@pytest.mark.parametrize("fault", FAULTS)
+def test_each_fault_is_there_without_the_patch(fault, patches):
     patches(COMPAT_PATCHES_DISABLE="autoawq.fast-kernel")
-    # Without a GPU, upstream's layer fails before it gets to the fault.
+    layer, _ = awq_layer(128, 128, device="cuda")
+    assert layer(torch.randn(1, 2, 128, device="cuda").half()).isfinite().all()
     with pytest.raises((AssertionError, IndexError, RuntimeError, NameError, TypeError)):
-        fault(device)
+        fault("cuda")
 
 
 def test_launchers_in_both_modules_that_name_them(device):

@@ -8,9 +8,12 @@ import pytest
 import torch
 from torch.func import functional_call
 
+from compat_patches.kernels.device import triton_release
+from compat_patches.kernels.triton.launcher import _PRIVATE_LAUNCHERS
 from tests.oracle import assert_product
 
-from .layers import awq_layer, gptq_layer, upstream
+from .layers import awq_layer, gptq_layer
+from .libraries import upstream
 
 K, N = 2048, 256  # deep enough to be split, so that scratch memory is in play
 KINDS = {
@@ -34,7 +37,9 @@ def case(build, device):
     x = torch.randn(1, 2, K, device=device).half()
     want = layer(x)
     assert_product(want, x, weight, layer.bias)
-    assert torch.equal(layer(x), want)  # a repeated call takes a shorter way
+    assert torch.equal(layer(x), want)
+    if device == "cuda" and triton_release() in _PRIVATE_LAUNCHERS:
+        assert layer._binding.last_launch  # so the tests' own calls repeat this launch
     return layer, x, want
 
 
@@ -109,15 +114,16 @@ def test_no_host_synchronisation_and_no_compiling_after_the_first_call(case, mon
         torch.cuda.set_sync_debug_mode("default")
 
 
-@pytest.mark.parametrize("side_streams", [False, pytest.param(True, marks=pytest.mark.gpu)])
-def test_two_threads(side_streams, case, device):
+@pytest.mark.gpu
+@pytest.mark.parametrize("side_streams", [False, True])
+def test_two_threads(side_streams, case):
     layer, x, _ = case
     inputs = [torch.randn(rows, K).to(x) for rows in (1, 7)]
     wants = [layer(each).cpu() for each in inputs]
 
     def work(each):
         with torch.cuda.stream(torch.cuda.Stream() if side_streams else None):
-            return torch.stack([layer(each) for _ in range(500 if device == "cuda" else 3)]).cpu()
+            return torch.stack([layer(each) for _ in range(500)]).cpu()
 
     with ThreadPoolExecutor(2) as pool:
         assert all((outs == want).all() for outs, want in zip(pool.map(work, inputs), wants))
@@ -140,6 +146,7 @@ def test_a_repeated_call_follows_the_stream_and_steps_aside_for_a_capture(case):
     assert all(torch.equal(out, want) for out in [*outs, layer(x)])
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
 def test_a_repeated_call_returns_an_ordinary_tensor(mode, case):
     layer, x, want = case

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from compat_patches.patches.guards import on_device_of_input, skipping_empty_input
+from compat_patches.patches._shared.guards import on_device_of_input, skipping_empty_input
 
 from ..oracle import load_into, random_weight
 from ..stand_in_gpus import on_stand_in_gpus

@@ -5,7 +5,8 @@ import torch
 
 from tests.oracle import TOLERANCE, assert_product, pack_stream, relative_error
 
-from .layers import gptq_layer, upstream
+from .layers import gptq_layer
+from .libraries import upstream
 
 pytestmark = pytest.mark.usefixtures("patches")
 

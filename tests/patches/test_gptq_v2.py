@@ -7,10 +7,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from compat_patches.patches.transformers.loading.upstream import obstacle
+from compat_patches.patches.transformers.loading.upstream import missing_requirement
 from tests.oracle import random_weight, relative_error
 
-from .layers import upstream
+from .libraries import upstream
 
 IDS = torch.arange(12)[None]
 
@@ -51,7 +51,7 @@ def error_of(model, want, device):
 
 @pytest.mark.parametrize("load", [through_transformers, through_auto_gptq])
 def test_misread_without_the_patch_and_right_with_it(load, patches, device, tmp_path):
-    if load is through_transformers and obstacle("gptq"):
+    if load is through_transformers and missing_requirement("gptq"):
         pytest.skip("transformers cannot load through auto-gptq here, so our loader serves")
     want = write_checkpoint(tmp_path, checkpoint_format="gptq_v2")
     patches(COMPAT_PATCHES_DISABLE="auto-gptq.v2-checkpoints")

@@ -8,7 +8,8 @@ import torch
 
 from tests.oracle import assert_product, random_weight, relative_error
 
-from .layers import mixtral_offloading, upstream
+from .layers import mixtral_offloading
+from .libraries import upstream
 
 pytestmark = pytest.mark.usefixtures("patches")
 

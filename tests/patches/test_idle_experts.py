@@ -91,6 +91,7 @@ def test_idle_experts_are_skipped_and_nothing_else_changes(case, patches):
 
 
 @pytest.mark.parametrize("case", CASES)
+@torch.no_grad()
 def test_only_blocks_that_call_idle_experts_are_changed(case, patches):
     block = build(case)
     assert hasattr(type(block).forward, "__wrapped__") == is_affected(case)
@@ -100,9 +101,10 @@ def test_only_blocks_that_call_idle_experts_are_changed(case, patches):
     assert f"{type(block).__name__}.forward" not in status.reason  # as it is for an unrecognised block
 
 
+@pytest.mark.parametrize("training", [True, False])  # `from_pretrained` returns a model in eval mode
 @pytest.mark.parametrize("case", CASES)
-def test_training_calls_every_expert(case, patches):
-    block = affected(case).train()
+def test_every_expert_gets_a_gradient(case, training, patches):
+    block = affected(case).train(training)
     outputs, rows = run(block, torch.randn(1, 1, WIDTH))
     outputs[0].sum().backward()
     assert len(rows) == EXPERTS

@@ -4,9 +4,12 @@ Here the real compiler and C launcher hand them to a stub driver, which reads ea
 compiled kernel's own signature.
 """
 
+import weakref
+
 import pytest
 import torch
 
+from ..kernels.calls import packed
 from ..oracle import random_weight
 from ..stand_in_gpus import launches, on_stand_in_gpus
 from .libraries import upstream
@@ -14,16 +17,20 @@ from .libraries import upstream
 K, N, GROUP, ROWS = 1024, 128, 64, 3
 
 
-def awq_layer(device, monkeypatch):
+def awq_weight(device, monkeypatch):
     upstream("triton")
-    from compat_patches.kernels import cards, launch, plan, tiles
-    from compat_patches.kernels.layouts import Layout
+    from compat_patches.kernels.device import triton_release
+    from compat_patches.kernels.triton import launcher
+    from compat_patches.kernels.triton.tiles import Tiling
 
-    if cards.triton_release() not in launch._PRIVATE_LAUNCHERS:
+    if triton_release() not in launcher._PRIVATE_LAUNCHERS:
         pytest.skip("with this Triton, the kernels use its public launcher")
-    monkeypatch.setattr(plan, "fused_tiles", lambda *layer: tiles.fused_tiles(*layer)[:1])  # each takes seconds
-    weight = random_weight("awq", K, N, GROUP)
-    return Layout(*weight.layout), *(tensor.to(device) for tensor in (weight.qweight, weight.scales, weight.zeros))
+    tiles = Tiling.tiles
+    monkeypatch.setattr(Tiling, "tiles", lambda *layer: tiles(*layer)[:1])  # each takes seconds
+    weight = packed(random_weight("awq", K, N, GROUP), torch.randn(N).half())
+    return weight._replace(
+        **{name: getattr(weight, name).to(device) for name in ("qweight", "scales", "zeros", "bias")}
+    )
 
 
 def assert_launched(kernel, index, tensors, numbers):
@@ -37,15 +44,15 @@ def assert_launched(kernel, index, tensors, numbers):
 @pytest.mark.parametrize("index", [0, 1])
 @on_stand_in_gpus
 def test_matmul_arguments_reach_the_driver(index, monkeypatch):
-    from compat_patches.kernels import launch
-    from compat_patches.layers.linear import quantized_linear
+    from compat_patches.kernels.triton import launcher
+    from compat_patches.layers.functional import quantized_linear
 
-    layout, qweight, scales, zeros = awq_layer(index, monkeypatch)
-    x, bias = torch.randn(ROWS, K).half().to(index), torch.randn(N).half().to(index)
-    out = quantized_linear(x, layout, qweight, scales, zeros, None, bias)
+    _, qweight, scales, zeros, _, bias = weight = awq_weight(index, monkeypatch)
+    x = torch.randn(ROWS, K).half().to(index)
+    out = quantized_linear(x, weight)
 
     weights = {"qweight": qweight, "scales": scales, "zeros": zeros, "g_idx": scales, "bias": bias}
-    tensors = {"x": x, "out": out, "scratch": launch._kept_scratch[index, 0], **weights}
+    tensors = {"x": x, "out": out, "scratch": launcher._kept_scratch[index, 0], **weights}
     blocks, tiles, splits = launches[0].grid
     numbers = {"M": ROWS, "splits": splits, "has_bias": 1, "N": N, "K": K, "groups": K // GROUP, "period": 1}
     assert_launched("matmul_kernel", index, tensors, numbers)
@@ -55,10 +62,10 @@ def test_matmul_arguments_reach_the_driver(index, monkeypatch):
 @pytest.mark.parametrize("index", [0, 1])
 @on_stand_in_gpus
 def test_dequantize_arguments_reach_the_driver(index, monkeypatch):
-    from compat_patches.kernels import dispatch
+    from compat_patches.kernels import WeightSpec, choose_kernel
 
-    layout, qweight, scales, zeros = awq_layer(index, monkeypatch)
-    out = dispatch.dequantize(layout, qweight, scales, zeros, None, torch.float16)
+    _, qweight, scales, zeros, _, _ = weight = awq_weight(index, monkeypatch)
+    out = choose_kernel(WeightSpec.of(weight), torch.float16, "auto").kernel.dequantize(weight)
 
     tensors = {"out": out, "qweight": qweight, "scales": scales, "zeros": zeros, "g_idx": scales}
     assert_launched("dequantize_kernel", index, tensors, {"N": N, "K": K, "groups": K // GROUP, "period": 1})
@@ -66,13 +73,12 @@ def test_dequantize_arguments_reach_the_driver(index, monkeypatch):
 
 @on_stand_in_gpus
 def test_a_repeated_launch_follows_its_input_and_its_layer(monkeypatch):
-    from compat_patches.kernels import dispatch
-    from compat_patches.layers import decoding
-    from compat_patches.layers.module import QuantizedLinear
+    from compat_patches.kernels.triton.linear import TritonKernel
+    from compat_patches.layers.linear import QuantizedLinear
 
-    layer = QuantizedLinear(*awq_layer(0, monkeypatch), None, torch.randn(N).half().to(0))
-    full_calls, matmul = [], dispatch.matmul
-    monkeypatch.setattr(dispatch, "matmul", lambda *args, **kwargs: full_calls.append(1) or matmul(*args, **kwargs))
+    layer = QuantizedLinear(awq_weight(0, monkeypatch))
+    full_calls, matmul = [], TritonKernel.matmul
+    monkeypatch.setattr(TritonKernel, "matmul", lambda *args, **kwargs: full_calls.append(1) or matmul(*args, **kwargs))
 
     def takes_the_short_way(x):
         launches.clear()
@@ -91,5 +97,6 @@ def test_a_repeated_launch_follows_its_input_and_its_layer(monkeypatch):
     layer.scales = still_alive.clone()
     assert [takes_the_short_way(inputs[0]) for _ in range(2)] == [False, True]
     assert layer(inputs[0].requires_grad_()).requires_grad
+    replaced = weakref.ref(layer.qweight)
     layer.qweight = layer.qweight.clone()
-    assert not decoding._last
+    assert replaced() is None and not layer._binding.is_current()

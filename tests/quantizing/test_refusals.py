@@ -55,9 +55,10 @@ def test_a_damaged_result_is_not_saved(library, source, tmp_path):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the fault is on the CPU")
-def test_autoawq_does_not_quantize_on_the_cpu_without_its_fix(library, source, patches):
+@pytest.mark.parametrize("others", ["", "autoawq.experts,autoawq.moved-names"])
+def test_autoawq_does_not_quantize_on_the_cpu_without_its_fix(others, library, source, patches):
     if library.name != "awq":
         pytest.skip("the fault is AutoAWQ's")
-    patches(COMPAT_PATCHES_DISABLE="autoawq.cpu")
+    patches(COMPAT_PATCHES_DISABLE=f"autoawq.cpu,{others}")
     with pytest.raises(RuntimeError, match=r"corrupts the weights unless the patch autoawq\.cpu is on"):
         library.quantize(library.open(source))

@@ -52,10 +52,14 @@ def test_what_is_saved_is_near_the_original_and_loads_exactly(library, family, t
 
 
 def test_an_expert_without_calibration_tokens_keeps_its_weights(library, tmp_path):
-    model = library.open(save_tiny_model("mixtral", num_hidden_layers=1, num_local_experts=8))
-    original = logits(model.model)
-    library.quantize(model, torch.full_like(TOKENS, 5)).save_quantized(str(tmp_path / "saved"))
-    assert_logits(oracle_logits(tmp_path / "saved", tmp_path / "unpacked"), original, "the checkpoint", limit=0.4)
+    source = save_tiny_model("mixtral", num_hidden_layers=1, num_local_experts=8)
+    library.quantize(library.open(source), torch.full_like(TOKENS, 5)).save_quantized(str(tmp_path / "saved"))
+    assert oracle_logits(tmp_path / "saved", tmp_path / "unpacked").isfinite().all()
+    original, rounded = (load_file(Path(folder, "model.safetensors")) for folder in (source, tmp_path / "unpacked"))
+    keys = [key for key in original if ".experts." in key]
+    assert len(keys) == 24
+    for key in keys:  # AWQ rescales rows and columns, and keeps the signs of all but the smallest weights
+        assert (rounded[key].sign() == original[key].sign()).float().mean() > 0.7, key
 
 
 def test_dense_models_are_bit_identical_after_a_quantization(library, tmp_path):

@@ -6,22 +6,20 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from ..unfused_experts import upstream_conversions
+from .release import release
 
 
 def names_in_model(model: Any, keys: Iterable[str], key_mapping: dict[str, str] | None) -> dict[str, str]:
     """Follows transformers' renaming. Leaves out the keys that this class of model is known to have no use for."""
-    conversions = upstream_conversions(model, key_mapping)
-    renamings = [step for step in conversions if not hasattr(step, "operations")]
-    patterns = {} if conversions else key_mapping or getattr(model, "_checkpoint_conversion_mapping", None) or {}
-    modules, prefix = dict(model.named_modules()), f"{model.base_model_prefix}."
+    rename, modules, prefix = (
+        release.renamer(model, key_mapping),
+        dict(model.named_modules()),
+        f"{model.base_model_prefix}.",
+    )
     unused = model._keys_to_ignore_on_load_unexpected or ()
-
     names = {}
     for key in keys:
-        name = next((re.sub(old, new, key) for old, new in patterns.items() if re.search(old, key)), key)
-        for renaming in renamings:
-            name = renaming.rename_source_key(name)[0]
+        name = rename(key)
         # A base model can be loaded from a checkpoint with a head, and the other way round.
         options = (name, name.removeprefix(prefix), prefix + name, key)
         found = next((option for option in options if option.rpartition(".")[0] in modules), None)

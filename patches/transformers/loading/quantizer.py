@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import torch
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin, QuantizationMethod
 
-from ..unfused_experts import unfuse_experts
-from .checkpoint import Checkpoint
-from .checks import check_fit
+from compat_patches.checkpoints.build import pack_layers
+from compat_patches.checkpoints.checks import check_fit
+from compat_patches.checkpoints.dialects import Scheme
+from compat_patches.checkpoints.files import Checkpoint
+
+from ..._shared.unfuse import unfuse_experts
 from .names import names_in_model
-from .settings import Settings
-from .skeleton import has_packed_experts, pack_layers
+from .release import release
+from .upstream import LoadOutcome
+
+_IN_AN_EXPERT = re.compile(r"experts\.\d+\.\w+$")
 
 
 class PackedConfig(QuantizationConfigMixin):
@@ -31,14 +37,18 @@ class PackedConfig(QuantizationConfigMixin):
 
 
 class PackedQuantizer(HfQuantizer):
-    def __init__(self, settings: Settings, checkpoint: Checkpoint, key_mapping: dict[str, str] | None) -> None:
+    """The model keeps it, and a pickle of the model names it. So it lets go of the checkpoint when the load ends."""
+
+    def __init__(self, scheme: Scheme, checkpoint: Checkpoint, key_mapping: dict[str, str] | None) -> None:
         # save_pretrained gives the weights' file transformers' name, which auto-gptq tries where none is set.
-        renamed = dict.fromkeys({"model_file_base_name"} & settings.values.keys())
-        super().__init__(PackedConfig(**{**settings.values, **renamed}), pre_quantized=True)
-        self.entry, self._tensors = checkpoint
-        self._settings, self._key_mapping = settings, key_mapping
-        self._names: dict[str, str] = {}
-        self._dtypes: dict[str, torch.dtype] = {}
+        renamed = dict.fromkeys({"model_file_base_name"} & scheme.values.keys())
+        super().__init__(PackedConfig(**{**scheme.values, **renamed}), pre_quantized=True)
+        self.entry, self._scheme, self._checkpoint, self._key_mapping = (
+            checkpoint.entry,
+            scheme,
+            checkpoint,
+            key_mapping,
+        )
 
     @property
     def is_trainable(self) -> bool:
@@ -56,34 +66,24 @@ class PackedQuantizer(HfQuantizer):
         """transformers would separate the experts of a few families, whether or not they are packed."""
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        if has_packed_experts(self._tensors):
+        checkpoint = self._checkpoint
+        if any(map(_IN_AN_EXPERT.search, checkpoint.packed_layers())):
             unfuse_experts(model)
-        self._names = names_in_model(model, self._tensors, self._key_mapping)
-        pack_layers(model, self._tensors, self._names, self._settings)
-        check_fit(model, self._tensors, self._names)
-        self._dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
+        names = names_in_model(model, checkpoint.tensors, self._key_mapping)
+        for path in pack_layers(model, checkpoint.tensors, names, self._scheme):
+            parent = model.get_submodule(path.rpartition(".")[0])
+            model.get_submodule(path)._is_hf_initialized = True
+            # Some families initialise a layer's `weight` from its parent.
+            parent._is_hf_initialized = not parent._non_persistent_buffers_set
+        check_fit(model, checkpoint, names)
+        self._stored = {name: checkpoint.tensors[key] for key, name in names.items()}
+        self._planned_dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
 
-    def repair(self, model: Any, on_disk: dict[str, Any]) -> None:
-        """Call when the tensors are placed, before accelerate takes them over. `on_disk` is its index of the rest."""
-        dtype = model.dtype
-        for key, name in self._names.items():
-            if name in on_disk and "safetensors_file" in on_disk[name]:
-                if name.endswith(".scales") or not self._tensors[key].is_floating_point():
-                    on_disk[name].pop("dtype", None)  # transformers 4 would have the packed words cast to floats
-            elif name.endswith(".scales") and self._tensors[key].dtype != dtype:
-                self._restore_scales(model.get_submodule(name.removesuffix(".scales")), self._tensors[key])
-        for name, parameter in model.named_parameters():
-            # Some releases of transformers 5 do not cast a tensor that they have renamed.
-            if parameter.dtype in (torch.float16, torch.bfloat16):
-                parameter.data = parameter.data.to(self._dtypes.get(name, parameter.dtype))
-        _tie_to_head(model, on_disk)
-        self._tensors, self._names, self._dtypes = {}, {}, {}
-
-    @staticmethod
-    def _restore_scales(layer: Any, stored: torch.Tensor) -> None:
-        """transformers 4 rounds them to the model's dtype, and the kernels take any."""
-        if not layer.scales.is_meta:
-            layer.scales = stored.to(layer.scales.device, copy=True)
+    def finish(self, model: Any, outcome: LoadOutcome) -> None:
+        """Call when the tensors are placed, before accelerate takes them over."""
+        release.correct_dtypes(model, self._stored, self._planned_dtypes, outcome)
+        _tie_to_head(model, outcome.on_disk)
+        del self._scheme, self._checkpoint, self._stored, self._planned_dtypes
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         return model

@@ -1,0 +1,55 @@
+"""AWQ's GEMM format. Groups run along the inputs, and a word holds eight neighbouring outputs of one input.
+
+qweight  int32 [K, N/8]
+qzeros   int32 [groups, N/8], packed in the same way
+scales   float [groups, N]
+
+bit     31   27   23   19   15   11   7    3   0
+       +----+----+----+----+----+----+----+----+
+output | 7  | 5  | 3  | 1  | 6  | 4  | 2  | 0  |
+       +----+----+----+----+----+----+----+----+
+"""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from .bit_fields import extract, shifts
+from .layout import FLOATS, Layout, TensorSpec
+
+
+class AwqLayout(Layout):
+    name = "awq"
+    supported_bits = (4,)
+    tensor_names: ClassVar = {"qweight": "qweight", "scales": "scales", "zeros": "qzeros"}
+
+    def tensor_specs(self) -> dict[str, TensorSpec]:
+        words = self.out_features // 8
+        return {
+            "qweight": TensorSpec((self.in_features, words), (torch.int32,)),
+            "zeros": TensorSpec((self.groups, words), (torch.int32,)),
+            "scales": TensorSpec((self.groups, self.out_features), FLOATS),
+        }
+
+    def size_multiples(self) -> tuple[int, int]:
+        return self.group_size, 8
+
+    def unpack_codes(self, qweight: Tensor, start: int, stop: int) -> Tensor:
+        return self.unpack_zeros(qweight[start:stop])
+
+    def pack_codes(self, codes: Tensor) -> Tensor:
+        return self.pack_zeros(codes)
+
+    def unpack_zeros(self, zeros: Tensor) -> Tensor:
+        return extract(zeros[:, :, None], _lowest_bits(zeros), 4).flatten(1)
+
+    def pack_zeros(self, zeros: Tensor) -> Tensor:
+        return torch.sum(zeros.int().unflatten(1, (-1, 8)) << _lowest_bits(zeros), -1, dtype=torch.int32)
+
+
+def _lowest_bits(like: Tensor) -> Tensor:
+    """Where outputs 0 to 7 start in their word."""
+    return (shifts(4, 4, like)[:, None] + shifts(2, 16, like)).flatten()

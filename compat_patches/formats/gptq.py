@@ -1,0 +1,66 @@
+"""GPTQ's format. Groups run along the inputs. Codes are a stream of bits down each column, and zeros along each row.
+
+    qweight  int32 [K * bits / 32, N]
+    qzeros   int32 [groups, N * bits / 32]
+    scales   float [groups, N]
+    g_idx    int32 [K], the group of each input. With act-order, a group's inputs are not neighbours.
+
+    bit     31   27   23   19   15   11   7    3   0
+           +----+----+----+----+----+----+----+----+
+    input  | 7  | 6  | 5  | 4  | 3  | 2  | 1  | 0  |    at 4 bits
+           +----+----+----+----+----+----+----+----+
+
+At 3 bits, 32 fields fill three words, and fields 10 and 21 each continue in the next word.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from .bit_fields import ceil_div, pack_stream, unpack_stream
+from .layout import FLOATS, Layout, TensorSpec
+
+
+@dataclass(frozen=True)
+class GptqLayout(Layout):
+    """A zero point is (stored + zero_offset) mod 2**bits. The offset is 1 in the first format, and 0 in `gptq_v2`."""
+
+    name = "gptq"
+    supported_bits = (2, 3, 4, 8)
+    tensor_names: ClassVar = {"qweight": "qweight", "scales": "scales", "zeros": "qzeros", "g_idx": "g_idx"}
+
+    zero_offset: int
+
+    def arguments(self) -> tuple[int, ...]:
+        return self.bits, self.in_features, self.out_features, self.group_size, self.zero_offset
+
+    def tensor_specs(self) -> dict[str, TensorSpec]:
+        k, n = self.shape
+        return {
+            "qweight": TensorSpec((ceil_div(k * self.bits, 32), n), (torch.int32,)),
+            "zeros": TensorSpec((self.groups, ceil_div(n * self.bits, 32)), (torch.int32,)),
+            "scales": TensorSpec((self.groups, n), FLOATS),
+            "g_idx": TensorSpec((k,), (torch.int32, torch.int64), optional=True),
+        }
+
+    def size_multiples(self) -> tuple[int, int]:
+        return 1, 1
+
+    def unpack_codes(self, qweight: Tensor, start: int, stop: int) -> Tensor:
+        words = qweight[start * self.bits // 32 : ceil_div(stop * self.bits, 32)]
+        return unpack_stream(words, self.bits)[: stop - start]
+
+    def pack_codes(self, codes: Tensor) -> Tensor:
+        return pack_stream(codes, self.bits)
+
+    def unpack_zeros(self, zeros: Tensor) -> Tensor:
+        stored = unpack_stream(zeros.T, self.bits)[: self.out_features].T
+        return (stored + self.zero_offset) & ((1 << self.bits) - 1)
+
+    def pack_zeros(self, zeros: Tensor) -> Tensor:
+        stored = (zeros.int() - self.zero_offset) & ((1 << self.bits) - 1)
+        return pack_stream(stored.T, self.bits).T.contiguous()

@@ -1,0 +1,55 @@
+"""Whether Triton can run on a device, and what the choice of tiles needs to know about it."""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import NamedTuple
+
+import torch
+
+
+class GpuInfo(NamedTuple):
+    capability: tuple[int, int]
+    multiprocessors: int
+    triton: tuple[int, int]
+    interpreted: bool = False
+
+    @property
+    def unpacks_in_registers(self) -> bool:
+        """Whether this Triton can take a tile from its words to this GPU's tensor cores within registers."""
+        return self.capability >= (8, 0) and self.triton >= (3, 5)
+
+    @property
+    def has_pdl(self) -> bool:
+        """Whether a kernel may begin while the one before it ends: programmatic dependent launch."""
+        return self.capability[0] == 9 and self.unpacks_in_registers
+
+
+@functools.cache
+def triton_release() -> tuple[int, int] | None:
+    try:
+        import triton
+    except ImportError:
+        return None
+    major, minor = triton.__version__.split(".")[:2]
+    return int(major), int(minor)
+
+
+@functools.cache
+def gpu_info(device: torch.device) -> GpuInfo | str:
+    """The GPU, or the reason why our Triton kernels cannot run on this device."""
+    interpreted = os.environ.get("TRITON_INTERPRET") == "1" and device.type == "cpu"
+    if not interpreted and (device.type != "cuda" or torch.version.hip):
+        return "the Triton kernels need an NVIDIA GPU"
+    release = triton_release()
+    if release is None:
+        return "Triton is not installed"
+    if release < (3, 0):
+        return "Triton is older than 3.0"
+    if interpreted:
+        return GpuInfo((8, 0), 4, release, interpreted=True)
+    properties = torch.cuda.get_device_properties(device)
+    if properties.major < 7:
+        return f"Triton does not support the {properties.name}"
+    return GpuInfo((properties.major, properties.minor), properties.multi_processor_count, release)

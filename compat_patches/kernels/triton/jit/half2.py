@@ -1,0 +1,145 @@
+"""Arithmetic on two 16-bit values held in one int32.
+
+A tile of pairs is [BLOCK_N, BLOCK_K / 2]: the low half belongs to an even k, the high half to the
+next k. That is how a tensor core wants its operand, so every instruction here serves two weights
+and the result needs no shuffle. The interpreter cannot run PTX, so each has a second, plain form.
+"""
+
+import os
+
+import triton
+import triton.language as tl
+
+from .tile_ops import even_and_odd_columns, repeat_columns
+
+INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")
+
+
+@triton.jit
+def pick_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tensor:
+    """Byte i of the result is the byte of high:low that nibble i of the selector names.
+
+    Bytes 0 to 3 are those of `low`, and 4 to 7 those of `high`. So 0x3210 copies `low`, 0x5410 joins the lower halves
+    of both, and adding 0x1111 to a selector moves every choice one byte up.
+    """
+    if INTERPRETED:
+        source = high.to(tl.int64) << 32 | low.to(tl.uint32, bitcast=True).to(tl.int64)
+        picked = tl.zeros_like(source)
+        for i in tl.static_range(4):
+            picked |= (source >> (selector >> 4 * i & 7) * 8 & 255) << 8 * i
+        picked = picked.to(tl.int32)
+    else:
+        picked = tl.inline_asm_elementwise(
+            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selector], tl.int32, True, 1
+        )
+    return picked
+
+
+@triton.jit
+def mask_and_set(pairs: tl.tensor, mask: tl.tensor, bits: tl.tensor) -> tl.tensor:
+    """pairs & mask | bits, in one instruction."""
+    if INTERPRETED:
+        result = pairs & mask | bits
+    else:  # left to itself, the compiler spends two instructions
+        result = tl.inline_asm_elementwise(
+            "lop3.b32 $0, $1, $2, $3, 0xea;", "=r,r,r,r", [pairs, mask, bits], tl.int32, True, 1
+        )
+    return result
+
+
+@triton.jit
+def low_half(pairs: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if DTYPE == tl.float16:  # Triton 3.1 cannot bitcast to a constexpr type
+        floats = pairs.to(tl.int16).to(tl.float16, bitcast=True)
+    else:
+        floats = pairs.to(tl.int16).to(tl.bfloat16, bitcast=True)
+    return floats
+
+
+@triton.jit
+def to_floats(pairs: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """[a, b] pairs as [a, 2b] floats."""
+    halves = tl.join(low_half(pairs, DTYPE), low_half(pairs >> 16, DTYPE))
+    return tl.reshape(halves, (pairs.shape[0], pairs.shape[1] * 2))
+
+
+@triton.jit
+def pair_up(values: tl.tensor, PAIRS: tl.constexpr) -> "tuple[tl.tensor, tl.tensor]":
+    """The values for even and for odd k, given one value for each k or one for each run of them."""
+    if values.shape[1] > PAIRS:
+        even, odd = even_and_odd_columns(values)
+    else:
+        even, odd = values, values
+    return even, odd
+
+
+@triton.jit
+def from_floats(values: tl.tensor, PAIRS: tl.constexpr) -> tl.tensor:
+    """16-bit floats as [a, PAIRS] pairs, each value repeated as often as that takes."""
+    even, odd = pair_up(values.to(tl.uint16, bitcast=True).to(tl.int32), PAIRS)
+    return repeat_columns(even | odd << 16, PAIRS // even.shape[1])
+
+
+@triton.jit
+def from_halves(halves: tl.tensor) -> tl.tensor:
+    """[a, 2b] int16 as [a, b] pairs."""
+    if INTERPRETED:
+        pairs = from_floats(halves, halves.shape[1] // 2)
+    else:  # costs nothing where the two arrived in one register
+        even, odd = even_and_odd_columns(halves)
+        pairs = tl.inline_asm_elementwise("mov.b32 $0, {$1, $2};", "=r,h,h", [even, odd], tl.int32, True, 1)
+    return pairs
+
+
+@triton.jit
+def subtract(a: tl.tensor, b: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if INTERPRETED:
+        exact = to_floats(a, DTYPE).to(tl.float32) - to_floats(b, DTYPE).to(tl.float32)
+        result = from_floats(exact.to(DTYPE), a.shape[1])
+    elif DTYPE == tl.float16:
+        result = tl.inline_asm_elementwise("sub.f16x2 $0, $1, $2;", "=r,r,r", [a, b], tl.int32, True, 1)
+    else:  # before Hopper, fma is the only bf16 arithmetic: b * -1 + a
+        result = tl.inline_asm_elementwise(
+            "{.reg .b32 m; mov.b32 m, 0xbf80bf80; fma.rn.bf16x2 $0, $2, m, $1;}",
+            "=r,r,r", [a, b], tl.int32, True, 1,
+        )
+    return result
+
+
+@triton.jit
+def multiply(a: tl.tensor, b: tl.tensor, after: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """`after` is an operand only so that the compiler cannot place the product ahead of it."""
+    if INTERPRETED:
+        exact = to_floats(a, DTYPE).to(tl.float32) * to_floats(b, DTYPE).to(tl.float32)
+        if DTYPE == tl.bfloat16:  # the interpreter's cast truncates
+            exact = (exact.to(tl.int32, bitcast=True) + 0x8000).to(tl.float32, bitcast=True)
+        result = from_floats(exact.to(DTYPE), a.shape[1])
+    elif DTYPE == tl.float16:
+        result = tl.inline_asm_elementwise("mul.f16x2 $0, $1, $2;", "=r,r,r,r", [a, b, after], tl.int32, True, 1)
+    else:
+        result = tl.inline_asm_elementwise(
+            "{.reg .b32 z; mov.b32 z, 0x80008000; fma.rn.bf16x2 $0, $1, $2, z;}",
+            "=r,r,r,r", [a, b, after], tl.int32, True, 1,
+        )
+    return result
+
+
+@triton.jit
+def subtract_zeros(
+    codes: tl.tensor, zeros: tl.tensor, unit: tl.tensor, BITS: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """Pairs of `code - zero` as floats, exactly, with no integer-to-float conversion.
+
+    Set into the low mantissa bits of 1024 (fp16) or 128 (bf16), a code reads as that number plus
+    itself. The zero gets the same treatment, and the bias cancels. `unit` marks the lowest bit of
+    the field in each half; other bits may hold anything. In fp16 a field may start at bit 4, where
+    the bias is 64, which saves a shift. `zeros` may have one pair for each run of k.
+
+        fp16 0x6400 | code:  0 11001 000000cccc = 1024 + code
+        fp16 0x5400 | code:  0 10101 00cccc0000 =   64 + code
+        bf16 0x4300 | code:  0 10000110 000cccc =  128 + code
+    """
+    mask = unit * (2**BITS - 1)
+    bias = (0x64006400 if DTYPE == tl.float16 else 0x43004300) - (unit & 0x00100010) * 0x100
+    zeros = repeat_columns(mask_and_set(zeros, mask, bias), codes.shape[1] // zeros.shape[1])
+    return subtract(mask_and_set(codes, mask, bias), zeros, DTYPE)

@@ -1,0 +1,102 @@
+"""The matmul kernel, which unpacks the weight on the way to the tensor cores.
+
+    out[M, N] = x[M, K] @ ((code - zero) * scale)[K, N] + bias[N]
+
+It computes the transposed product. The weight is then the left operand, which may stay in registers, and BLOCK_M may
+be as small as 8. The grid is (blocks of rows, tiles of columns, splits of K).
+"""
+
+import triton
+import triton.language as tl
+
+from .half2 import from_floats, multiply, to_floats
+from .hopper import assume, pdl_launch_dependents, pdl_wait, prefetch, wgmma_wait
+from .mma import add_product, from_mma_order, to_mma_order
+from .split_k import peek_counter, store_sums
+from .unpack import columns_of, unpack
+
+
+@triton.jit(do_not_specialize=["M", "splits", "has_bias", "N", "K", "groups", "period"])
+def matmul_kernel(
+    x: tl.tensor, out: tl.tensor, scratch: tl.tensor, qweight: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
+    g_idx: tl.tensor, bias: tl.tensor, M: tl.tensor, splits: tl.tensor, has_bias: tl.tensor, N: tl.tensor,
+    K: tl.tensor, groups: tl.tensor, period: tl.tensor, FORMAT: tl.constexpr, BITS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr, SPAN: tl.constexpr, ZERO_OFFSET: tl.constexpr, ACT_ORDER: tl.constexpr,
+    N_ALIGN: tl.constexpr, K_ALIGN: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr,
+    NUM_WARPS: tl.constexpr, ADJACENT: tl.constexpr, NUM_STAGES: tl.constexpr, USE_WGMMA: tl.constexpr,
+    USE_PDL: tl.constexpr, REGROUP: tl.constexpr,
+) -> None:
+    row, tile = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[None, :], tl.program_id(1)
+    N = N // N_ALIGN * N_ALIGN  # tells the compiler that wide loads are aligned
+    total, seen = multiply_tile(
+        x, scratch, qweight, scales, zeros, g_idx, row % M, row < M, tile, tl.num_programs(1), splits, N, K, groups,
+        period, FORMAT, BITS, GROUP_SIZE, SPAN, ZERO_OFFSET, ACT_ORDER, N_ALIGN, K_ALIGN, BLOCK_N, BLOCK_K, BLOCK_M,
+        NUM_WARPS, ADJACENT, NUM_STAGES, USE_WGMMA, USE_PDL, REGROUP,
+    )
+    column, live_column = columns_of(tile, N, period, FORMAT, BITS, SPAN, N_ALIGN, BLOCK_N)
+    store_sums(total, out, scratch, bias, seen, row, row < M, column, live_column, M, N, splits, has_bias, NUM_WARPS)
+
+
+@triton.jit
+def multiply_tile(
+    x: tl.tensor, scratch: tl.tensor, qweight: tl.tensor, scales: tl.tensor, zeros: tl.tensor, g_idx: tl.tensor,
+    source: tl.tensor, live_row: tl.tensor, tile: tl.tensor, tiles: tl.tensor, splits: tl.tensor, N: tl.tensor,
+    K: tl.tensor, groups: tl.tensor, period: tl.tensor, FORMAT: tl.constexpr, BITS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr, SPAN: tl.constexpr, ZERO_OFFSET: tl.constexpr, ACT_ORDER: tl.constexpr,
+    N_ALIGN: tl.constexpr, K_ALIGN: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr,
+    NUM_WARPS: tl.constexpr, ADJACENT: tl.constexpr, NUM_STAGES: tl.constexpr, USE_WGMMA: tl.constexpr,
+    USE_PDL: tl.constexpr, REGROUP: tl.constexpr,
+) -> "tuple[tl.tensor, tl.tensor]":
+    """This split's [BLOCK_N, BLOCK_M] sums of x[source] @ weight, for one of the weight's `tiles` tiles of columns.
+
+    Also returns the `seen` that `store_sums` needs. `source` and `live_row` are [1, BLOCK_M]. Every `source` must be a
+    row of x: a wide tile reads the rows that are not live too, which is cheaper there than masking.
+    """
+    DTYPE: tl.constexpr = x.dtype.element_ty
+    # bf16's mantissa is too short for an 8-bit code, or for HQQ's fractional zeros.
+    UNPACKED: tl.constexpr = tl.float16 if BITS == 8 or FORMAT == "hqq" else DTYPE
+    WHOLE: tl.constexpr = K_ALIGN >= BLOCK_K
+    # In a wide tile a thread's share of an AWQ word is one half, which holds every other column.
+    STRIDE: tl.constexpr = 2 if FORMAT == "awq" and (ADJACENT > 1 and NUM_WARPS >= 4) else 1
+    K, split = K // K_ALIGN * K_ALIGN, tl.program_id(2)
+    steps = tl.cdiv(K, BLOCK_K)
+    first, last = split * steps // splits, (split + 1) * steps // splits
+
+    if USE_PDL:
+        if FORMAT != "hqq" and (WHOLE and N_ALIGN >= BLOCK_N):
+            # The first two steps of a split are one stretch of memory. Each tile fetches a share of it.
+            STEP: tl.constexpr = BLOCK_N * BLOCK_K * BITS // 8
+            share = tl.minimum(last - first, 2) * STEP
+            prefetch(qweight.to(tl.int64) + first.to(tl.int64) * STEP * tiles + tile * share, share)
+        pdl_wait()
+    # The next kernel's prefetch should start as this one's last loads do, while its blocks can still spread evenly.
+    handover = last - tl.maximum(3, (last - first) // 6)
+
+    seen = peek_counter(scratch, splits)
+    x_rows = x + source * K
+    live_x = tl.full(source.shape, 1, tl.int1) if BLOCK_M > 32 else live_row
+
+    total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    if USE_WGMMA:
+        assume(last > first)
+    for step in tl.range(first, last, num_stages=NUM_STAGES):
+        if USE_PDL:
+            pdl_launch_dependents(handover - step)
+        start = step * BLOCK_K
+        centred, scale = unpack(
+            qweight, scales, zeros, g_idx, tile, start, N, K, groups, period, FORMAT, BITS, GROUP_SIZE, SPAN,
+            ZERO_OFFSET, ACT_ORDER, N_ALIGN, K_ALIGN, BLOCK_N, BLOCK_K, UNPACKED, NUM_WARPS * 32 if ADJACENT > 1 else 0,
+            STRIDE,
+        )
+        if UNPACKED != DTYPE:
+            centred = from_floats(to_floats(centred, UNPACKED).to(tl.float32).to(DTYPE), BLOCK_K // 2)
+        if scale.shape[1] == 1 and BLOCK_M <= 32:  # there are fewer sums than weights, so scale the sums
+            centred = to_mma_order(centred, NUM_WARPS, ADJACENT, STRIDE)
+            sums = add_product(tl.zeros_like(total), centred, x_rows, live_x, start, K, WHOLE, ADJACENT, REGROUP)
+            total += sums * to_mma_order(scale, NUM_WARPS, ADJACENT, STRIDE).to(tl.float32)
+        else:
+            ready = wgmma_wait() if USE_WGMMA else 0
+            scaled = multiply(centred, from_floats(scale.to(DTYPE), BLOCK_K // 2), ready, DTYPE)
+            scaled = to_mma_order(scaled, NUM_WARPS, ADJACENT, STRIDE)
+            total = add_product(total, scaled, x_rows, live_x, start, K, WHOLE, ADJACENT, REGROUP)
+    return from_mma_order(total, NUM_WARPS, ADJACENT, STRIDE), seen

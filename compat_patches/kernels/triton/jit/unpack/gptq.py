@@ -1,0 +1,90 @@
+"""Unpacks a tile of GPTQ's layout: codes are a bit stream along K, zeros one along N."""
+
+import triton
+import triton.language as tl
+
+from ..half2 import pair_up, pick_bytes, subtract_zeros
+from ..tile_ops import below, load_few, repeat_columns, words_in
+from .scales import group_of, load_groups, load_scales
+
+
+@triton.jit
+def load_words(
+    streams: tl.tensor, live: tl.tensor, word: tl.tensor, step: tl.tensor, length: tl.tensor, WHOLE: tl.constexpr,
+    THREADS: tl.constexpr,
+) -> tl.tensor:
+    mask = live[:, None] & below(word, length, WHOLE)[None, :]
+    return load_few(streams[:, None] + word[None, :] * step, mask, THREADS)
+
+
+@triton.jit
+def load_fields(
+    streams: tl.tensor, live: tl.tensor, first: tl.tensor, step: tl.tensor, length: tl.tensor,
+    WHOLE: tl.constexpr, COUNT: tl.constexpr, WIDTH: tl.constexpr, THREADS: tl.constexpr,
+) -> "tuple[tl.tensor, tl.tensor]":
+    """COUNT fields of WIDTH bits from each stream, from word `first`: a word, and where in it each starts."""
+    position = tl.arange(0, COUNT)[None, :] * WIDTH
+    if 32 % WIDTH == 0:
+        words = load_words(streams, live, first + tl.arange(0, COUNT * WIDTH // 32), step, length, WHOLE, THREADS)
+        words = repeat_columns(words, 32 // WIDTH)
+        shift = position % 32
+    else:  # three-bit fields straddle words and line up again after three
+        word = first + 3 * tl.arange(0, COUNT * WIDTH // 96)
+        a = repeat_columns(load_words(streams, live, word, step, length, WHOLE, 0), 96 // WIDTH)
+        b = repeat_columns(load_words(streams, live, word + 1, step, length, WHOLE, 0), 96 // WIDTH)
+        c = repeat_columns(load_words(streams, live, word + 2, step, length, WHOLE, 0), 96 // WIDTH)
+        position %= 96
+        low = tl.where(position < 32, a, tl.where(position < 64, b, c))
+        # The four bytes from the one in which the field starts, which may run on into the next word.
+        words = pick_bytes(low, tl.where(position < 32, b, c), 0x3210 + position % 32 // 8 * 0x1111)
+        shift = position % 8
+    return words, shift
+
+
+@triton.jit
+def unpack_gptq(
+    qweight: tl.tensor, scales: tl.tensor, zeros: tl.tensor, g_idx: tl.tensor, tile: tl.tensor, start: tl.tensor,
+    N: tl.tensor, K: tl.tensor, groups: tl.tensor, BITS: tl.constexpr, GROUP_SIZE: tl.constexpr, SPAN: tl.constexpr,
+    ZERO_OFFSET: tl.constexpr, ACT_ORDER: tl.constexpr, N_ALIGN: tl.constexpr, K_ALIGN: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, DTYPE: tl.constexpr, THREADS: tl.constexpr,
+) -> "tuple[tl.tensor, tl.tensor]":
+    column = tile * BLOCK_N + tl.arange(0, BLOCK_N)
+    words, shift = load_fields(
+        qweight + column, below(column, N, N_ALIGN >= BLOCK_N), start // 32 * BITS, N, K // 32 * BITS,
+        K_ALIGN >= BLOCK_K, BLOCK_K // 2, 2 * BITS, 0,
+    )
+    # `words` has the codes of k and k + 1 side by side, from bit `shift`. Each must go to its own half of a pair.
+    # At 4 bits the two are one byte, BA:  shiftless BA BA | BA BA, where the low half uses A and the high half B;
+    #                                      otherwise 00 00 | 00 BA, times 0x1001, gives 00 0B | A0 BA.
+    SHIFTLESS: tl.constexpr = BITS == 4 and (DTYPE == tl.float16 and SPAN > 1)
+    unit: tl.constexpr = 0x00100001 if SHIFTLESS else 0x00010001
+    if BITS == 8:  # each half gets its byte twice
+        codes = pick_bytes(words, words, 0x1100 + shift // 8 * 0x1111)
+    elif SHIFTLESS:  # both halves get the same byte, and each uses one nibble of it
+        codes = pick_bytes(words, words, shift // 8 * 0x1111)
+    elif BITS == 4:  # here and below, the product copies the second code to bit 16
+        codes = pick_bytes(words, tl.zeros_like(words), 0x4440 + shift // 8) * 0x1001
+    else:
+        codes = (words >> shift & 4**BITS - 1) * (1 + 2 ** (16 - BITS))
+
+    run = start + tl.arange(0, BLOCK_K // SPAN) * SPAN
+    live = below(run, K, K_ALIGN >= BLOCK_K)
+    if ACT_ORDER:
+        group = load_groups(g_idx + run, live, groups)
+    else:
+        group = group_of(run, GROUP_SIZE)
+    stride = words_in(N, N_ALIGN, BITS)
+    zero_words, zero_shift = load_fields(
+        zeros + group * stride, live, tile * (BLOCK_N * BITS // 32), 1, stride, N_ALIGN >= BLOCK_N, BLOCK_N, BITS,
+        THREADS,
+    )
+    even, odd = pair_up(tl.trans(zero_words), BLOCK_K // 2)
+    zero_shift = tl.trans(zero_shift)
+    # The sum wraps within its field: the packer stores a zero point of 0 as 0 - 1, which is all ones.
+    if SPAN > 1:
+        zero = ((even >> zero_shift) + ZERO_OFFSET & 2**BITS - 1) * unit
+    else:  # k and k + 1 have zeros of their own: join the 16 bits of each word that hold this column
+        zero = pick_bytes(even, odd, 0x5410 + zero_shift // 16 * 0x2222) >> zero_shift % 16
+        zero = (zero & unit * (2**BITS - 1)) + unit * ZERO_OFFSET
+    scale = load_scales(scales, group, live, tile, N, N_ALIGN, BLOCK_N, THREADS, 1)
+    return subtract_zeros(codes, zero, unit, BITS, DTYPE), scale

@@ -1,0 +1,111 @@
+"""One linear layer on the Triton kernels."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ...formats import Layout, PackedWeight
+from ...formats.bit_fields import ceil_div
+from ..interface import CachedLaunch, LinearKernel, WeightSpec, operands
+from ..reference import expand_and_multiply
+from . import constexprs
+from .jit.dequantize import dequantize_kernel
+from .launcher import LARGEST_KEPT_SCRATCH, CompiledKernel, allocator
+from .memory import is_readable, readable
+from .plan import Launch, Plan, Weights
+from .tiles import DEQUANTIZE_TILE, tiling_of
+
+
+class TritonKernel(LinearKernel):
+    """Compiles all that any number of rows could need at once, so that a new prompt length never stalls a model."""
+
+    def __init__(self, spec: WeightSpec, dtype: torch.dtype) -> None:
+        self._spec, self._dtype, self._tiling = spec, dtype, tiling_of(spec.layout)
+        self._plan = Plan((spec,), dtype, Weights.ONE)
+        self._device = self._plan.device
+        constants = constexprs.for_dequantize(self._tiling, spec.act_order, self._device.gpu)
+        self._dequantize = CompiledKernel(dequantize_kernel, (dtype, *spec.dtypes[:4]), constants)
+        self._device.load([*self._plan.kernels.values(), self._dequantize])
+
+    def matmul(self, x: Tensor, weight: PackedWeight, keep_scratch: bool = True) -> Tensor:
+        launch = self._launch_for(x)
+        if launch is None:
+            return expand_and_multiply(x, weight, lambda: self.dequantize(weight))
+        out = x.new_empty((*x.shape[:-1], self._plan.width))
+        self._plan.run(launch, readable(x), out, self._operands(weight), keep_scratch)
+        return out
+
+    def dequantize(self, weight: PackedWeight) -> Tensor:
+        layout, tiling = self._spec.layout, self._tiling
+        k, n = layout.shape
+        dense = weight.qweight.new_empty((n, k) if tiling.expands_transposed else (k, n), dtype=self._dtype)
+        grid = (tiling.column_tiles(DEQUANTIZE_TILE), ceil_div(k, DEQUANTIZE_TILE.block_k), 1)
+        sizes = (n, k, layout.groups, tiling.period)
+        self._device.launch(self._dequantize, grid, (dense, *self._operands(weight)[:4]), sizes)
+        return dense.T if tiling.expands_transposed else dense
+
+    def cached_launch(self, like: Tensor, weight: PackedWeight) -> CachedLaunch | None:
+        """It is tied to the current stream and its scratch memory, so it refuses another stream and a capture."""
+        launch, tensors, device = self._launch_for(like), operands(weight, self._spec.act_order), self._device
+        index, stream_of, is_current = device.index, device.stream_of, device.is_current
+        stream, is_capturing = stream_of(index), torch.cuda.is_current_stream_capturing
+        if launch is None or launch.scratch_floats > LARGEST_KEPT_SCRATCH or not all(map(is_readable, tensors)):
+            return None
+        if not is_current() or (stream and is_capturing()):
+            return None
+        scratch = device.scratch(like, launch.scratch_floats)
+        run = launch.kernel.bound(launch.grid, stream, (scratch, *tensors), launch.numbers)
+        if run is None:
+            return None
+        new_output = allocator((*like.shape[:-1], self._plan.width), like.dtype)
+
+        def matmul(x: Tensor, _kept_alive: Tensor = scratch) -> Tensor | None:
+            address = x.data_ptr()
+            if address % 16 or not x.is_contiguous() or not is_current():
+                return None
+            if stream_of(index) != stream or (stream and is_capturing()):
+                return None
+            out = new_output()
+            run(address, out.data_ptr())
+            return out
+
+        return matmul
+
+    def _launch_for(self, x: Tensor) -> Launch | None:
+        """None also for an input that does not fit, which `expand_and_multiply` then names."""
+        if x.shape[-1:] != (self._spec.layout.in_features,) or x.device != self._spec.device:
+            return None
+        return self._plan.for_rows(math.prod(x.shape[:-1]))
+
+    def _operands(self, weight: PackedWeight) -> tuple[Tensor, ...]:
+        return tuple(map(readable, operands(weight, self._spec.act_order)))
+
+
+class PaddedKernel(LinearKernel):
+    """For sizes that the kernels cannot read. Each call pads a passing copy of the packed tensors with zeros."""
+
+    def __init__(self, layout: Layout, kernel: LinearKernel) -> None:
+        self._layout, self._kernel = layout, kernel
+
+    def matmul(self, x: Tensor, weight: PackedWeight, keep_scratch: bool = True) -> Tensor:
+        weight.check_input(x)
+        k, n = weight.layout.shape
+        x = pad(x.detach(), (0, self._layout.in_features - k))
+        return self._kernel.matmul(x, self._padded(weight), keep_scratch)[..., :n].contiguous()
+
+    def dequantize(self, weight: PackedWeight) -> Tensor:
+        k, n = weight.layout.shape
+        return self._kernel.dequantize(self._padded(weight))[:k, :n]
+
+    def _padded(self, weight: PackedWeight) -> PackedWeight:
+        shapes = {field: spec.shape for field, spec in self._layout.tensor_specs().items()}
+        tensors = {
+            field: pad(tensor, [edge for to, size in zip(shape, tensor.shape) for edge in (to - size, 0)][::-1])
+            for field, shape in {**shapes, "bias": (self._layout.out_features,)}.items()
+            if (tensor := getattr(weight, field)) is not None
+        }
+        return PackedWeight(self._layout, **tensors)

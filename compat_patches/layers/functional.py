@@ -1,0 +1,134 @@
+"""What `F.linear` does, from a packed weight of any format: with autograd, autocast, torch.compile and torch.fx."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Proxy
+
+from ..engine.settings import active
+from ..formats import FORMATS, PackedWeight
+from ..kernels import LinearKernel, WeightSpec, choose_kernel
+from .tracing import is_eager
+
+
+def quantized_linear(x: Tensor, weight: PackedWeight) -> Tensor:
+    """x @ weight + bias in the dtype of x. Gradients flow to x and to the bias."""
+    if isinstance(x, Proxy):
+        return x.tracer.create_proxy("call_function", _flat_linear, (x, *_flatten(weight)), {})
+    if _is_autocast(x):  # upstream's layers return the input's dtype here, and models are written to expect that
+        return quantized_linear(x.to(_autocast_dtype()), weight).float()
+    if _needs_autograd(x, weight):
+        return _Linear.apply(x, *_flatten(weight))  # type: ignore[no-any-return,no-untyped-call]
+    if type(x) is Tensor and is_eager(x):
+        return _kernel(weight, x.dtype).matmul(x, weight)
+    return _ops.matmul(x, *_flatten(weight))  # type: ignore[no-any-return]
+
+
+def dense_weight(weight: PackedWeight, dtype: torch.dtype) -> Tensor:
+    """The weight as a contiguous [K, N] tensor."""
+    return _ops.dequantize(dtype, *_flatten(weight))  # type: ignore[no-any-return]
+
+
+def needs_autograd_or_autocast(x: Tensor, weight: PackedWeight) -> bool:
+    return _needs_autograd(x, weight) or _is_autocast(x)
+
+
+def _needs_autograd(x: Tensor, weight: PackedWeight) -> bool:
+    return torch.is_grad_enabled() and (x.requires_grad or (weight.bias is not None and weight.bias.requires_grad))
+
+
+def _is_autocast(x: Tensor) -> bool:
+    return x.dtype is torch.float32 and x.is_cuda and torch.is_autocast_enabled()
+
+
+def _autocast_dtype() -> torch.dtype:
+    if hasattr(torch, "get_autocast_dtype"):  # from torch 2.4
+        return torch.get_autocast_dtype("cuda")
+    return torch.get_autocast_gpu_dtype()
+
+
+def _kernel(weight: PackedWeight, dtype: torch.dtype) -> LinearKernel:
+    """With no layer to hold a binding, each call checks its weight."""
+    return choose_kernel(WeightSpec.of(weight), dtype, active.kernels).kernel
+
+
+# An operator takes only tensors and plain values, so a weight is taken apart here, and only here.
+
+_FLAT_WEIGHT = "Tensor? bias, Tensor qweight, Tensor scales, Tensor zeros, Tensor? g_idx, str format, int[] sizes"
+
+
+def _flatten(weight: PackedWeight) -> tuple[Any, ...]:
+    layout = weight.layout
+    return weight.bias, weight.qweight, weight.scales, weight.zeros, weight.g_idx, layout.name, layout.arguments()
+
+
+def _unflatten(
+    bias: Tensor | None,
+    qweight: Tensor,
+    scales: Tensor,
+    zeros: Tensor,
+    g_idx: Tensor | None,
+    format: str,
+    sizes: Sequence[int],
+) -> PackedWeight:
+    return PackedWeight(FORMATS[format](*sizes), qweight, scales, zeros, g_idx, bias)
+
+
+def _flat_linear(x: Tensor, *flat: Any) -> Tensor:
+    return quantized_linear(x, _unflatten(*flat))
+
+
+class _Linear(torch.autograd.Function):
+    """Saves neither the input nor a dense weight: the backward pass unpacks again."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *flat: Any) -> Tensor:
+        _bias, *tensors, ctx.format, ctx.sizes = flat
+        ctx.save_for_backward(*tensors)
+        return _ops.matmul(x, *flat)  # type: ignore[no-any-return]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad_x = grad_bias = None
+        if ctx.needs_input_grad[0]:
+            grad_x = grad @ _ops.dequantize(grad.dtype, None, *ctx.saved_tensors, ctx.format, ctx.sizes).T
+        if ctx.needs_input_grad[1]:
+            grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0, dtype=torch.promote_types(grad.dtype, torch.float32))
+        return grad_x, grad_bias, *[None] * 6
+
+
+# As custom operators, the kernels are opaque to torch.compile, and its graphs stay whole.
+
+
+def _matmul(x: Tensor, *flat: Any) -> Tensor:
+    weight = _unflatten(*flat)
+    # torch.compile's CUDA graphs allow no allocation to outlive the call, not even while warming up.
+    return _kernel(weight, x.dtype).matmul(x, weight, keep_scratch=False)
+
+
+def _dequantize(dtype: torch.dtype, *flat: Any) -> Tensor:
+    weight = _unflatten(*flat)
+    return _kernel(weight, dtype).dequantize(weight).contiguous()
+
+
+def _matmul_shape(x: Tensor, *flat: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], _unflatten(*flat).layout.out_features))
+
+
+def _dequantize_shape(dtype: torch.dtype, *flat: Any) -> Tensor:
+    weight = _unflatten(*flat)
+    return weight.qweight.new_empty(weight.layout.shape, dtype=dtype)
+
+
+_library = torch.library.Library("compat_patches", "FRAGMENT")
+_library.define(f"matmul(Tensor x, {_FLAT_WEIGHT}) -> Tensor")
+_library.impl("matmul", _matmul, "CompositeExplicitAutograd")
+_library.impl("matmul", _matmul_shape, "Meta")
+_library.define(f"dequantize(ScalarType dtype, {_FLAT_WEIGHT}) -> Tensor")
+_library.impl("dequantize", _dequantize, "CompositeExplicitAutograd")
+_library.impl("dequantize", _dequantize_shape, "Meta")
+_ops = torch.ops.compat_patches

@@ -1,0 +1,151 @@
+"""The binding of a list of experts to the grouped kernel, for as long as the kernel computes what they would.
+
+The experts stay ordinary modules, and the kernel reads their tensors through tables of addresses. So every call checks
+that they are as they were. An expert takes part by having `projection_names` (gate, up, down) and `act_fn`, and a layer
+by having `packed_weight()`.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..engine.messages import note
+from ..engine.settings import active
+from ..formats import PackedWeight
+from ..kernels import triton
+from ..kernels.triton.weight_table import NotGroupable, WeightTable, weight_table
+from .binding import BINDING, Transient
+from .snapshot import Snapshot, call_slots, tensor_slots
+from .tracing import is_capturing, is_eager
+
+_SILU = ("SiLU", "SiLUActivation")  # torch's and transformers'
+
+RunExperts = Callable[[Tensor, Tensor, Tensor], Tensor]  # of (x, topk_ids, topk_weights)
+
+
+class ExpertsBinding(Transient):
+    def __init__(self, experts: nn.Module, previous: ExpertsBinding | None) -> None:
+        _, *modules = experts.modules()
+        slots = chain(call_slots(experts), *map(call_slots, modules), *map(tensor_slots, modules))
+        self.snapshot = Snapshot([experts, *modules], slots)
+        self.declined = ""  # why the last call was left to the loop over the experts
+        # A graph holds only a table's address, and we cannot tell when it dies. So these last as long as the block.
+        self._captured: list[object] = previous._captured if previous else []
+        act_fn = getattr(next(experts.children()), "act_fn", None)
+        self._act_fn: Any = None if type(act_fn).__name__ in _SILU else act_fn
+        self._tables: tuple[WeightTable, WeightTable] | str
+        try:
+            self._tables = _tables(experts, modules)
+        except NotGroupable as reason:
+            self._tables = str(reason)
+
+    def runner(self, x: Tensor, top_k: int, router_tensors: Iterable[Tensor]) -> RunExperts | None:
+        found = self._runner_or_reason(x, top_k, router_tensors)
+        self.declined = found if isinstance(found, str) else ""
+        if isinstance(found, str):
+            note("experts", f"a block of experts ran as a Python loop, because {found}")
+            return None
+        return found
+
+    def _runner_or_reason(self, x: Tensor, top_k: int, router_tensors: Iterable[Tensor]) -> RunExperts | str:
+        if isinstance(self._tables, str):
+            return self._tables
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in chain([x], router_tensors)):
+            return "a gradient is needed"
+        if x.dtype not in (torch.float16, torch.bfloat16):
+            return f"its input is {x.dtype}"
+        gate_up, down = self._tables
+        gate = gate_up.parts[0]
+        if obstacle := triton.obstacle(gate, x.dtype, active.kernels):
+            return obstacle
+        if (x.device, x.shape[-1]) != (gate.device, gate.layout.in_features):
+            return "its input does not fit its weights"
+        kernel = triton.moe_kernel(gate_up.parts, down.parts, down.experts, x.dtype)
+        if is_capturing(x):
+            if not any(tables is self._tables for tables in self._captured):
+                self._captured.append(self._tables)
+        elif kernel.loop_is_faster(x.numel() // x.shape[-1], top_k):
+            return "that is faster for so many tokens"
+        return functools.partial(kernel.run, gate_up, down, self._act_fn)
+
+
+def has_packed_experts(experts: nn.Module) -> bool:
+    """A quick look at the first expert, which spares a dense model all the rest."""
+    first: Any = next(iter(experts._modules.values()), None)
+    names = getattr(first, "projection_names", None)
+    return names is not None and hasattr(first._modules[names[0]], "packed_weight")
+
+
+def bind_experts(experts: nn.Module) -> ExpertsBinding:
+    """Checks the weights, and gives the list a new binding."""
+    binding = vars(experts)[BINDING] = ExpertsBinding(experts, vars(experts).get(BINDING))
+    return binding
+
+
+def grouped_runner(experts: nn.Module, x: Tensor, top_k: int, router_tensors: Iterable[Tensor]) -> RunExperts | None:
+    """None where the experts must be called one by one.
+
+    `router_tensors` are those that `topk_weights` come from, since the kernel gives them no gradient.
+    """
+    if not is_eager(x) or not x.numel() or not has_packed_experts(experts):
+        return None
+    binding: ExpertsBinding | None = vars(experts).get(BINDING)
+    if binding is None or not binding.snapshot.is_current():
+        if is_capturing(x):
+            note("experts", "a block of experts was captured before its first call, which makes its table of addresses")
+            return None
+        binding = bind_experts(experts)
+    return binding.runner(x, top_k, router_tensors)
+
+
+def grouped_forward(experts: nn.Module, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor | None:
+    """The weighted sum of each token's experts, or None where they must be called one by one."""
+    if not is_eager(x) or x.dim() != 2 or topk_ids.shape != topk_weights.shape:
+        return None
+    run = grouped_runner(experts, x, topk_ids.shape[-1], [topk_weights])
+    return run(x, topk_ids, topk_weights) if run else None
+
+
+def only_computes(module: nn.Module) -> bool:
+    """Whether a call of the module does nothing but run its class's `forward`.
+
+    Over several GPUs, accelerate hooks every module just to move its input. That does not count.
+    """
+    if module._forward_hooks or module._forward_pre_hooks:
+        return False
+    attributes = vars(module)
+    if "_hf_hook" in attributes:
+        hook = attributes["_hf_hook"]
+        is_move = type(hook).__name__ == "AlignDevicesHook" and not hook.offload
+        return is_move and isinstance(attributes.get("forward"), functools.partial)
+    return "forward" not in attributes
+
+
+def _tables(experts: nn.Module, modules: list[nn.Module]) -> tuple[WeightTable, WeightTable]:
+    if not all(map(only_computes, modules)):
+        raise NotGroupable("an expert has a hook, or is offloaded")
+    if next(experts.parameters(), None) is not None:
+        raise NotGroupable("an expert has an adapter, or a layer that is not packed")
+    gate, up, down = zip(*map(_projections, experts._modules.values()))
+    if len({type(expert.act_fn) for expert in experts.children()}) > 1:
+        raise NotGroupable("the experts differ in their activation")
+    fits = gate[0].layout.shape == up[0].layout.shape == down[0].layout.shape[::-1]
+    if not fits or gate[0].device != down[0].device:
+        raise NotGroupable("the projections of an expert do not fit together")
+    return weight_table([gate, up]), weight_table([down])
+
+
+def _projections(expert: Any) -> list[PackedWeight]:
+    layers = [getattr(expert, name) for name in getattr(expert, "projection_names", ())]
+    # PEFT's wrappers are asked by their class: they would pass the question on to the layer inside.
+    weights = [layer.packed_weight() for layer in layers if hasattr(type(layer), "packed_weight")]
+    has_state = any(child.state_dict() for child in expert.children() if child not in layers)
+    if has_state or len(weights) != 3 or any(weight is None for weight in weights):
+        raise NotGroupable("an expert is not three layers on our kernels and an activation without tensors")
+    return weights

@@ -1,0 +1,28 @@
+"""The last step of every load."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+from ..layers.binding import bind
+from ..layers.moe import bind_experts, has_packed_experts
+
+
+def prepare(module: nn.Module, path: str = "") -> None:
+    """Checks and binds each packed layer and each block of experts, so that a fault is named before the first call.
+
+    A binding follows its layer, so whatever moves or changes afterwards is bound again when it is called.
+    """
+    layer: Any = module
+    try:
+        if has_packed_experts(module):
+            bind_experts(module)
+            return
+        if hasattr(type(module), "packed_weight") and (weight := layer.packed_weight()) is not None:
+            bind(module, weight)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"in {path}, {error}") from None
+    for name, child in module.named_children():
+        prepare(child, f"{path}.{name}" if path else name)

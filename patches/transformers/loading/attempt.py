@@ -1,0 +1,97 @@
+"""One run of transformers' `from_pretrained`, watched from inside by hooks.py."""
+
+from __future__ import annotations
+
+import copy
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+from compat_patches.checkpoints.checks import check_complete, check_fit, check_was_dense
+from compat_patches.checkpoints.files import Checkpoint
+from compat_patches.editor import Function
+from compat_patches.passes.prepare import prepare
+
+from ..._shared.scoped import setting
+from .names import names_in_model
+from .quantizer import PackedQuantizer
+from .release import release
+
+current_attempt: ContextVar[Attempt | None] = ContextVar("attempt", default=None)
+
+
+class Attempt:
+    """For a model that is dense, or quantized by a method that is not ours. It only watches for dropped layers."""
+
+    quantizer: PackedQuantizer | None = None  # which takes the place of the one that transformers would pick
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self.options = options
+        self._returned: Any = None
+
+    def run(self, load: Function) -> Any:
+        with setting(current_attempt, self):
+            return load(**self.options)
+
+    def load_weights(self, model: Any, load: Function) -> Any:
+        """Called in place of `_load_pretrained_model`, which is `load`."""
+        if self._returned is not None:  # this time, an adapter's weights
+            return load()
+        self._before_weights(model)
+        self._returned = load()
+        self._after_weights(model)
+        return self._returned
+
+    def _before_weights(self, model: Any) -> None:
+        pass
+
+    def _after_weights(self, model: Any) -> None:
+        outcome = release.read_outcome(self._returned)
+        check_was_dense(model, outcome.missing, outcome.unexpected)
+
+
+class PackedAttempt(Attempt):
+    """For a checkpoint that one of our dialects reads, with our quantizer or with transformers' own."""
+
+    def __init__(
+        self, options: dict[str, Any], checkpoint: Checkpoint, quantizer: PackedQuantizer | None = None
+    ) -> None:
+        # transformers pops from the dictionaries that it is given, and there may be a second attempt.
+        super().__init__({key: copy.copy(value) if type(value) is dict else value for key, value in options.items()})
+        self._checkpoint, self.quantizer = checkpoint, quantizer
+
+    def run(self, load: Function) -> Any:
+        default_dtype = torch.get_default_dtype()
+        try:
+            loaded = super().run(load)
+        except Exception:
+            torch.set_default_dtype(default_dtype)  # transformers leaves it changed
+            raise
+        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        check_complete(_unloaded(model, release.read_outcome(self._returned).missing))
+        prepare(model)
+        return loaded
+
+    def _before_weights(self, model: Any) -> None:
+        if self.quantizer is None:  # ours has made its layers to fit
+            names = names_in_model(model, self._checkpoint.tensors, self.options.get("key_mapping"))
+            check_fit(model, self._checkpoint, names)
+
+    def _after_weights(self, model: Any) -> None:
+        if self.quantizer is not None:
+            self.quantizer.finish(model, release.read_outcome(self._returned))
+
+
+def _unloaded(model: Any, missing: Any) -> list[str]:
+    is_offloaded = {"cpu", "disk"} & set(map(str, getattr(model, "hf_device_map", {}).values()))
+    empty = [] if is_offloaded else [name for name, parameter in model.named_parameters() if parameter.is_meta]
+    return [name for name in {*missing, *empty} if not _is_new_head(model, name)]
+
+
+def _is_new_head(model: Any, name: str) -> bool:
+    """Whoever loads a language model as a classifier means to train the head, and transformers tells them to."""
+    if model.can_generate() or type(model).__name__ in (model.config.architectures or ()):
+        return False
+    top = name.partition(".")[0]
+    return model.base_model is not model and top != model.base_model_prefix and hasattr(model, top)

@@ -1,0 +1,66 @@
+"""What the loader does differently on transformers 4. v5.py has the same functions."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+from safetensors import safe_open
+from torch import Tensor
+from transformers import modeling_utils
+
+from ..._shared.scoped import Overlay, substituted
+from .upstream import LoadOutcome, is_at_least
+
+
+def read_outcome(returned: tuple[Any, ...]) -> LoadOutcome:
+    _, missing, unexpected, _, on_disk, _ = returned
+    return LoadOutcome(missing, unexpected, on_disk or {})
+
+
+def renamer(model: Any, key_mapping: dict[str, str] | None) -> Callable[[str], str]:
+    patterns = key_mapping or getattr(model, "_checkpoint_conversion_mapping", None) or {}
+    return lambda key: next((re.sub(old, new, key) for old, new in patterns.items() if re.search(old, key)), key)
+
+
+def while_loading() -> AbstractContextManager[object]:
+    """Two faults of the earlier releases. What takes their place gives any other thread's load the same result."""
+    changes = ExitStack()
+    if not is_at_least("transformers", "4.48"):
+        changes.enter_context(substituted(modeling_utils, safe_open=_open_without_metadata))
+    if hasattr(modeling_utils, "set_initialized_submodules"):
+        changes.enter_context(substituted(modeling_utils, set_initialized_submodules=_mark_loaded_modules))
+    return changes
+
+
+@contextmanager
+def _open_without_metadata(*args: Any, **kwargs: Any) -> Iterator[Overlay]:
+    """transformers fails on a file that does not say which framework wrote it."""
+    with safe_open(*args, **kwargs) as file:
+        yield Overlay(file, metadata=lambda: {"format": "pt", **(file.metadata() or {})})
+
+
+def _mark_loaded_modules(model: Any, state_dict_keys: Iterable[str]) -> dict[str, Any]:
+    """transformers 4.46 goes through every key for every module, which takes minutes for thousands of experts."""
+    loaded, others = set(state_dict_keys), {}
+    for name, module in model.named_modules():
+        if loaded.issuperset(module.state_dict(prefix=name and f"{name}.")):
+            module._is_hf_initialized = True
+        else:
+            others[name] = module
+    return others
+
+
+def correct_dtypes(model: Any, stored: Mapping[str, Tensor], planned: Mapping[str, Any], outcome: LoadOutcome) -> None:
+    """transformers casts every float to the model's dtype, and on disk the packed words too. The kernels take any."""
+    dtype = model.dtype
+    for name, tensor in stored.items():
+        if "safetensors_file" in outcome.on_disk.get(name, ()):
+            if name.endswith(".scales") or not tensor.is_floating_point():
+                outcome.on_disk[name].pop("dtype", None)
+        elif name.endswith(".scales") and tensor.dtype != dtype:
+            layer = model.get_submodule(name.removesuffix(".scales"))
+            if not layer.scales.is_meta:
+                layer.scales = tensor.to(layer.scales.device, copy=True)
