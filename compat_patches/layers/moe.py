@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable
 from itertools import chain
+from types import MethodType
 from typing import Any
 
 import torch
@@ -44,6 +45,11 @@ class ExpertsBinding(Transient):
             self._tables = _tables(experts, modules)
         except NotGroupable as reason:
             self._tables = str(reason)
+
+    @property
+    def obstacle(self) -> str | None:
+        """What keeps these experts off the kernel, whatever their input."""
+        return self._tables if isinstance(self._tables, str) else None
 
     def runner(self, x: Tensor, top_k: int, router_tensors: Iterable[Tensor]) -> RunExperts | None:
         found = self._runner_or_reason(x, top_k, router_tensors)
@@ -96,7 +102,9 @@ def grouped_runner(experts: nn.Module, x: Tensor, top_k: int, router_tensors: It
     if not is_eager(x) or not x.numel() or not has_packed_experts(experts):
         return None
     binding: ExpertsBinding | None = vars(experts).get(BINDING)
-    if binding is None or not binding.snapshot.is_current():
+    with torch._C.DisableTorchFunction():  # or a mode would be told of each tensor's address
+        is_current = binding is not None and binding.snapshot.is_current()
+    if binding is None or not is_current:
         if is_capturing(x):
             note("experts", "a block of experts was captured before its first call, which makes its table of addresses")
             return None
@@ -117,14 +125,17 @@ def only_computes(module: nn.Module) -> bool:
 
     Over several GPUs, accelerate hooks every module just to move its input. That does not count.
     """
-    if module._forward_hooks or module._forward_pre_hooks:
+    # Once it has been asked for hidden states, transformers leaves hooks that do nothing in other calls.
+    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    if any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks):
         return False
     attributes = vars(module)
     if "_hf_hook" in attributes:
         hook = attributes["_hf_hook"]
         is_move = type(hook).__name__ == "AlignDevicesHook" and not hook.offload
         return is_move and isinstance(attributes.get("forward"), functools.partial)
-    return "forward" not in attributes
+    own = MethodType(type(module).forward, module)  # which is what removing a wrapper leaves
+    return bool(attributes.get("forward", own) == own) and attributes.get("_compiled_call_impl") is None
 
 
 def _tables(experts: nn.Module, modules: list[nn.Module]) -> tuple[WeightTable, WeightTable]:

@@ -38,6 +38,9 @@ class Snapshot:
         except (TypeError, AttributeError, RuntimeError):  # a slot holds another kind of thing now
             return False
 
+    def is_alive(self) -> bool:
+        return bool(self._tables)
+
     def pin(self) -> list[object]:
         """Holding this list keeps the modules and their memory alive, as a CUDA graph that reads them needs."""
         return [death() for death in self._deaths]

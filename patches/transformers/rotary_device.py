@@ -20,7 +20,7 @@ _ROTARY_NAME = re.compile(r"Rotary|Ro[Pp][Ee](?![a-z])")
 
 
 def install(module: ModuleType, editor: Editor) -> None:
-    names = [name for name, value in list(vars(module).items()) if _is_rotary(name, value, module)]
+    names = [name for name, value in list(vars(module).items()) if _is_rotary(value, module)]
     if not names:
         raise Unrelated(f"{module.__name__} has no rotary embedding")
     from .rotary_inputs import following_input  # a remote tokenizer or a TensorFlow model may have no torch
@@ -46,11 +46,14 @@ def follow_awq_layers(module: ModuleType, editor: Editor) -> None:
     editor.wrap("AwqQuantizer._get_input_feat", before_each_layer, ("self", "layer"))
 
 
-def _is_rotary(name: str, value: object, module: ModuleType) -> bool:
+def is_rotary_class(kind: type) -> bool:
+    return _ROTARY_NAME.search(kind.__name__) is not None and "Attention" not in kind.__name__
+
+
+def _is_rotary(value: object, module: ModuleType) -> bool:
     return (
-        _ROTARY_NAME.search(name) is not None
-        and "Attention" not in name
-        and isinstance(value, type)
+        isinstance(value, type)
+        and is_rotary_class(value)
         and value.__module__ == module.__name__
         and inspect.isfunction(vars(value).get("forward"))
         and "torch.nn" in sys.modules

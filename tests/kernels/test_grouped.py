@@ -150,7 +150,7 @@ def wrap(experts, x, shares):
 
 
 def override(experts, x, shares):
-    experts[3].w1.forward = experts[3].w1.forward
+    experts[3].w1.forward = torch.relu
 
 
 def learnt_activation(experts, x, shares):

@@ -43,3 +43,7 @@ def for_elementwise(width: int, gpu: GpuInfo, **own: Any) -> dict[str, Any]:
 def launch_options(warps: int, use_pdl: bool, stages: int = 1) -> dict[str, Any]:
     options = {"USE_PDL": use_pdl, "num_warps": warps, "num_stages": stages}
     return {**options, "launch_pdl": True} if use_pdl else options
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()

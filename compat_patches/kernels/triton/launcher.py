@@ -139,6 +139,9 @@ class Device:
             return torch.cuda.is_current_stream_capturing()
 
 
+device_for = functools.cache(Device)
+
+
 def _stream_getter(gpu: GpuInfo) -> Callable[[int], int]:
     """A function from a device index to its current stream."""
     if gpu.interpreted:

@@ -24,7 +24,8 @@ class WeightTable(NamedTuple):
 
     parts: tuple[WeightSpec, ...]
     experts: int
-    views: tuple[Tensor, ...]  # of the one table, under the dtype of each operand
+    entries: Tensor
+    views: tuple[Tensor, ...]  # of the entries, under the dtype of each operand
     plain_order: Tensor | None  # the g_idx of those weights that are not in act-order, if others are
 
 
@@ -56,4 +57,4 @@ def weight_table(parts: Sequence[Sequence[PackedWeight]]) -> WeightTable:
         table = torch.empty(len(rows), 5, dtype=torch.int64, device=device)
         distances = [[(tensor.data_ptr() - table.data_ptr()) // 16 for tensor in row] for row in rows]
         table.copy_(torch.tensor(distances, device="cpu"))
-        return WeightTable(by_part, len(parts[0]), tuple(map(table.view, by_part[0].dtypes)), plain_order)
+        return WeightTable(by_part, len(parts[0]), table, tuple(map(table.view, by_part[0].dtypes)), plain_order)

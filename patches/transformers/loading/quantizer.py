@@ -17,7 +17,7 @@ from compat_patches.checkpoints.files import Checkpoint
 from ..._shared.unfuse import unfuse_experts
 from .names import names_in_model
 from .release import release
-from .upstream import LoadOutcome
+from .upstream import LoadOutcome, is_at_least
 
 _IN_AN_EXPERT = re.compile(r"experts\.\d+\.\w+$")
 
@@ -39,6 +39,8 @@ class PackedConfig(QuantizationConfigMixin):
 class PackedQuantizer(HfQuantizer):
     """The model keeps it, and a pickle of the model names it. So it lets go of the checkpoint when the load ends."""
 
+    _may_compile = True
+
     def __init__(self, scheme: Scheme, checkpoint: Checkpoint, key_mapping: dict[str, str] | None) -> None:
         # save_pretrained gives the weights' file transformers' name, which auto-gptq tries where none is set.
         renamed = dict.fromkeys({"model_file_base_name"} & scheme.values.keys())
@@ -49,6 +51,11 @@ class PackedQuantizer(HfQuantizer):
             checkpoint,
             key_mapping,
         )
+
+    @property
+    def is_compileable(self) -> bool:
+        """Whether `generate` may compile the model when its cache is static."""
+        return self._may_compile
 
     @property
     def is_trainable(self) -> bool:
@@ -67,8 +74,12 @@ class PackedQuantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         checkpoint = self._checkpoint
-        if any(map(_IN_AN_EXPERT.search, checkpoint.packed_layers())):
+        has_experts = any(map(_IN_AN_EXPERT.search, checkpoint.packed_layers()))
+        if has_experts:
             unfuse_experts(model)
+        # Earlier releases forbid a break in the graph, as experts cause, and compile Gemma without being asked.
+        is_hybrid = getattr(model.config, "cache_implementation", None) == "hybrid"
+        self._may_compile = is_at_least("transformers", "4.56") or not (has_experts or is_hybrid)
         names = names_in_model(model, checkpoint.tensors, self._key_mapping)
         for path in pack_layers(model, checkpoint.tensors, names, self._scheme):
             parent = model.get_submodule(path.rpartition(".")[0])
