@@ -1,106 +1,216 @@
-"""What a user sees: a model of Llama-3-8B's shape with random weights, batch 1, 128 prompt tokens."""
+"""What an unchanged script gets: `from_pretrained` on a checkpoint of a real model's shape, then `generate`.
+
+A figure is the tokens a second over one whole call, prompt included, with a prompt length that its process has not
+seen. One earlier call of the same kind comes before it. The processes load side by side, and take turns to be timed.
+"""
 
 from __future__ import annotations
 
 import argparse
-import copy
-import functools
+import itertools
+import multiprocessing
 import os
-import statistics
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
-from torch import nn
-from transformers import LlamaConfig, LlamaForCausalLM, StaticCache
+import transformers
 
 import compat_patches
+from compat_patches.layers.linear import QuantizedLinear
 
-from . import contenders
-from .timing import capture, machine, replay_microseconds, use_capturable_stream, wall_seconds
+from .contenders import import_layers, installed
+from .real_shapes import write_checkpoint
+from .timing import machine, wall_seconds
 
-PROMPT, NEW_TOKENS, CACHE, ROUNDS = 128, 33, 160, 5
-CONFIG = LlamaConfig(
-    vocab_size=128256,
-    hidden_size=4096,
-    intermediate_size=14336,
-    num_hidden_layers=32,
-    num_attention_heads=32,
-    num_key_value_heads=8,
-)
-
-
-def with_linears(model: nn.Module, build: Callable[[int, int], contenders.Built]) -> nn.Module:
-    model, layer_for = copy.deepcopy(model), functools.cache(build)
-    for parent in list(model.model.layers.modules()):
-        for name, child in parent.named_children():
-            if isinstance(child, nn.Linear):
-                setattr(parent, name, copy.deepcopy(layer_for(child.in_features, child.out_features)[0]))
-    return model.eval()
+NEW_TOKENS, LONG_CONTEXT = 256, 8192
+LLAMA = "Llama-3-8B"
+PLOTTED = {
+    "AWQ": "4 bits, with the import",
+    "fp16, compiled with a static cache": "fp16, compiled",
+    "fp16": "fp16",
+    "AutoAWQ's layers, without the import": "4 bits, AutoAWQ",
+}
 
 
-def generate_seconds(model: nn.Module, prompt: torch.Tensor, tokens: int) -> float:
-    options = {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False, "pad_token_id": 0}
-    return wall_seconds(lambda: model.generate(prompt, attention_mask=torch.ones_like(prompt), **options))
+class Script:
+    """A user's process."""
+
+    def __init__(self, folder: Path) -> None:
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, torch_dtype="auto", device_map="cuda")
+        self._lengths = itertools.count(134, -1)  # downwards, so that a static cache need not grow and compile again
+
+    def seconds(self, tokens: int = NEW_TOKENS, batch: int = 1, longer_by: int = 0, **options: object) -> float:
+        prompt = torch.randint(3, 100_000, (batch, next(self._lengths) + longer_by), device="cuda")
+        padding = torch.arange(batch, device="cuda")[:, None] * 8
+        mask = (torch.arange(prompt.shape[1], device="cuda") >= padding).long()
+        options = {"min_new_tokens": tokens, "max_new_tokens": tokens, "pad_token_id": 0, **options}
+        return wall_seconds(lambda: self.model.generate(input_ids=prompt * mask, attention_mask=mask, **options))
+
+    def rate(self, batch: int = 1, **options: object) -> float:
+        return batch * NEW_TOKENS / self.seconds(batch=batch, **options)
+
+    def second_rate(self, **options: object) -> float:
+        self.seconds(**options)
+        return self.rate(**options)
 
 
-def graph_tokens_per_second(model: nn.Module, prompt: torch.Tensor) -> float:
-    cache = StaticCache(config=CONFIG, max_cache_len=CACHE)
-    position = torch.tensor([[PROMPT]], device="cuda")
-    mask = torch.zeros(1, 1, 1, CACHE, device="cuda").half()  # a boolean one is converted in each layer
-    mask[..., PROMPT + 1 :] = -torch.inf
-    model(prompt, past_key_values=cache)
-    step = functools.partial(model, prompt[:, :1], mask, position_ids=position, past_key_values=cache)
-    return 1e6 / replay_microseconds(capture([step]))
+# A job prepares its process up to its first `yield`. Then it has the GPU to itself, and yields rows.
+Rows = Iterator["tuple[str, float, str] | None"]
 
 
-def host_microseconds(model: nn.Module) -> float:
-    layer, x = model.model.layers[0].self_attn.k_proj, torch.randn(1, 1, 4096, device="cuda").half()
-    return min(wall_seconds(lambda: [layer(x) for _ in range(500)]) for _ in range(5)) / 500 * 1e6
+def greedy(script: Script, label: str) -> Rows:
+    yield None
+    yield f"{label}, first call", script.seconds(), "s"
+    yield label, script.rate(), "tokens/s"
+
+
+def cold_cache(script: Script, label: str) -> Rows:
+    yield None
+    yield f"{label}, first call, empty Triton cache", script.seconds(), "s"
+
+
+def every_use(script: Script, label: str) -> Rows:
+    yield from greedy(script, label)
+    yield from short_calls(script, label)
+    yield f"{label}, top-p sampling", script.second_rate(do_sample=True, temperature=0.6, top_p=0.9), "tokens/s"
+    yield f"{label}, batch 8, left-padded", script.second_rate(batch=8), "tokens/s"
+    _, prompt, whole = (script.seconds(count, longer_by=LONG_CONTEXT - 120) for count in (NEW_TOKENS, 1, NEW_TOKENS))
+    yield f"{label}, decoding at a context of 8,192", (NEW_TOKENS - 1) / (whole - prompt), "tokens/s"
+    disable("transformers.fused-decoding")
+    yield f"{label}, the general route alone", script.second_rate(), "tokens/s"
+    disable("")
+    if installed("peft"):
+        import peft
+
+        adapter = peft.LoraConfig(r=16, target_modules=r".*_proj", init_lora_weights=False, task_type="CAUSAL_LM")
+        script.model = peft.get_peft_model(script.model, adapter).eval()
+        yield f"{label}, unmerged LoRA on all linears", script.second_rate(), "tokens/s"
+
+
+def short_calls(script: Script, label: str) -> Rows:
+    for tokens, what in ((1, "one token"), (5, "five tokens")):
+        yield f"{label}, a call for {what}", script.seconds(tokens) * 1e3, "ms"
+
+
+def eager(script: Script, label: str) -> Rows:
+    disable("transformers.fast-generate")
+    script.seconds()
+    yield None
+    yield label, script.rate(), "tokens/s"
+    yield from short_calls(script, label)
+
+
+def fp16(script: Script, label: str) -> Rows:
+    script.seconds()
+    script.seconds(cache_implementation="static")
+    yield None
+    yield label, script.rate(), "tokens/s"
+    yield f"{label}, compiled with a static cache", script.rate(cache_implementation="static"), "tokens/s"
+
+
+def autoawq(script: Script, label: str) -> Rows:
+    """AutoAWQ's own loader does not run on transformers 5, so its layers take the tensors that ours has loaded."""
+    compat_patches.undo()
+    layer_class = import_layers("awq.modules.linear.gemm").WQLinear_GEMM
+    for name, ours in list(script.model.named_modules()):
+        if isinstance(ours, QuantizedLinear):
+            theirs = layer_class(4, ours.layout.group_size, ours.in_features, ours.out_features, False, "meta")
+            theirs.load_state_dict(ours.state_dict(), assign=True)
+            script.model.set_submodule(name, theirs)
+    script.seconds()
+    yield None
+    yield label, script.rate(), "tokens/s"
+
+
+def disable(patch_id: str) -> None:
+    os.environ["COMPAT_PATCHES_DISABLE"] = patch_id
+    compat_patches.apply()
+
+
+class Job(NamedTuple):
+    label: str
+    rows: Callable[[Script, str], Rows]
+    method: str = "awq"
+    model: str = LLAMA
+
+
+JOBS = {
+    "cold": Job("AWQ", cold_cache),
+    "awq": Job("AWQ", every_use),
+    "gptq": Job("GPTQ", greedy, "gptq"),
+    "qwen3-4b": Job("Qwen3-4B, AWQ", greedy, "awq", "Qwen3-4B"),
+    "moe": Job("Qwen3-30B-A3B, GPTQ", greedy, "gptq", "Qwen3-30B-A3B"),
+    "eager": Job("AWQ, `fast-generate` off", eager),
+    "fp16": Job("fp16", fp16, "fp16"),
+    "autoawq": Job("AutoAWQ's layers, without the import", autoawq),
+}
+
+
+def work(name: str, folder: Path, triton_cache: Path, parent: Connection) -> None:
+    os.environ["TRITON_CACHE_DIR"] = str(triton_cache)
+    transformers.logging.disable_progress_bar()
+    rows = JOBS[name].rows(Script(folder), JOBS[name].label)
+    parent.send(next(rows))
+    parent.recv()
+    parent.send(list(rows))
+
+
+def start(name: str, temporary: Path) -> Connection:
+    """The jobs that are timed from their first call share a Triton cache, which the first of them fills."""
+    job, context = JOBS[name], multiprocessing.get_context("spawn")
+    cache = temporary / ("cache" if job.rows in (cold_cache, every_use, greedy) else f"cache-{name}")
+    ours, theirs = context.Pipe()
+    context.Process(target=work, args=(name, temporary / f"{job.model}-{job.method}", cache, theirs)).start()
+    return ours
+
+
+def measure(names: list[str], temporary: Path) -> Rows:
+    def write_and_start(model: str, method: str) -> dict[str, Connection]:
+        write_checkpoint(temporary / f"{model}-{method}", model, method)
+        return {name: start(name, temporary) for name in names if JOBS[name][2:] == (method, model)}
+
+    checkpoints = {(JOBS[name].model, JOBS[name].method) for name in names}
+    with ThreadPoolExecutor(len(checkpoints)) as threads:
+        workers = {name: end for ends in threads.map(write_and_start, *zip(*checkpoints)) for name, end in ends.items()}
+    for worker in workers.values():
+        worker.recv()
+    for name in names:
+        workers[name].send("your turn")
+        yield from workers[name].recv()
+
+
+def plot(figures: dict[str, float], file: Path) -> None:
+    import matplotlib.pyplot as plt
+
+    shown = {caption: figures[label] for label, caption in reversed(PLOTTED.items()) if label in figures}
+    _, axes = plt.subplots(figsize=(7, 2.2), layout="constrained")
+    colours = ["tab:blue" if caption == PLOTTED["AWQ"] else "tab:gray" for caption in shown]
+    axes.bar_label(axes.barh(list(shown), list(shown.values()), color=colours), fmt="%.0f", padding=3)
+    axes.set(xlabel="tokens/s over the whole call", title=f"model.generate(), {LLAMA}, {torch.cuda.get_device_name()}")
+    axes.spines[["top", "right"]].set_visible(False)
+    plt.savefig(file, dpi=130)
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    print(machine())
-    use_capturable_stream()  # and no other until the graphs are timed: with several in use, every replay is slower
-    torch.set_default_dtype(torch.float16)
-    with torch.device("cuda"):
-        fp16 = LlamaForCausalLM(CONFIG).eval()
-    torch.set_default_dtype(torch.float32)
-    field = {"fp16": (fp16, False)}
-    field |= {ours.name: (with_linears(fp16, ours.build), True) for ours in contenders.ours()}
-    if "AWQ, ours" in field:
-        field["AutoAWQ"] = (field["AWQ, ours"][0], False)
-    prompt = torch.randint(0, CONFIG.vocab_size, (1, PROMPT), device="cuda")
-
-    cold, graph, host = {}, {}, {}
-    for name, (model, patched) in field.items():
-        compat_patches.apply() if patched else compat_patches.undo()
-        cold[name], graph[name] = generate_seconds(model, prompt, 2), graph_tokens_per_second(model, prompt)
-
-    torch.cuda.set_stream(torch.cuda.default_stream())
-    first, whole = ({name: [] for name in field} for _ in range(2))
-    for round_ in range(ROUNDS):  # taking turns, since the host's speed drifts
-        for name, (model, patched) in field.items():
-            compat_patches.apply() if patched else compat_patches.undo()
-            if round_ == 0:
-                generate_seconds(model, prompt, NEW_TOKENS)  # attention plans each length once
-                host[name] = host_microseconds(model)
-            generate_seconds(model, prompt, 2)  # turning the patches on again makes each layer check its tensors
-            first[name].append(generate_seconds(model, prompt, 1))
-            whole[name].append(generate_seconds(model, prompt, NEW_TOKENS))
-
-    print("\n| Linear layers | First call, cold cache | First token | generate | CUDA graph | Host time per layer |")
-    print("|---" * 6 + "|")
-    for name in field:
-        to_first, to_last = statistics.median(first[name]), statistics.median(whole[name])
-        rate = (NEW_TOKENS - 1) / (to_last - to_first)
-        print(
-            f"| {name} | {cold[name]:.1f} s | {to_first * 1e3:.0f} ms | {rate:.1f} tokens/s "
-            f"| {graph[name]:.0f} tokens/s | {host[name]:.1f} us |"
-        )
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=JOBS, help="all together need 75 GB on the GPU, and 50 on disk")
+    parser.add_argument("--plot", type=Path, help="draws the README's plot into this file")
+    options = parser.parse_args()
+    names = options.only or [name for name in JOBS if name != "autoawq" or installed("awq")]
+    print(f"{machine()}, transformers {transformers.__version__}\n\n| {LLAMA} unless named | |\n|---|---|")
+    figures = {}
+    with tempfile.TemporaryDirectory() as temporary:
+        for label, figure, unit in measure(names, Path(temporary)):
+            figures[label] = figure
+            print(f"| {label} | {figure:,.{int(unit == 's')}f} {unit} |", flush=True)
+    if options.plot:
+        plot(figures, options.plot)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as os.environ["TRITON_CACHE_DIR"], torch.no_grad():
-        main()
+    main()

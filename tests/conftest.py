@@ -1,4 +1,5 @@
 import importlib.metadata
+import importlib.util
 import os
 
 import pytest
@@ -11,6 +12,8 @@ GPUS = torch.cuda.device_count()
 if not GPUS:
     # Triton reads this as it defines a kernel. Tests that need the compiler use a fresh process.
     os.environ.setdefault("TRITON_INTERPRET", "1")
+    if importlib.util.find_spec("triton"):
+        importlib.import_module("tests.interpreter").speed_up()
 
 
 def pytest_sessionstart():

@@ -58,7 +58,7 @@ def tensor_slots(module: nn.Module) -> Iterator[Slot]:
     if "bias" in attributes:  # upstream's layers have no buffer for a bias that is absent
         held.append((attributes, "bias"))
     for table, name in held:
-        yield table, name, type if table[name] is None else Tensor.data_ptr
+        yield table, name, Tensor.data_ptr if isinstance(table[name], Tensor) else type
         if name == "g_idx" and table[name] is not None and not table[name].is_inference():
             yield table, name, _version
     if held:

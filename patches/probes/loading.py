@@ -48,7 +48,7 @@ def grouped_experts() -> None:
     folder, calls, forward = Path(tempfile.mkdtemp()), [], QuantizedLinear.forward
     expected = write_checkpoint(folder, "awq", "mixtral")
     without("transformers.skip-idle-experts")
-    model = _load_with_ours(folder)
+    model = load_with_ours(folder)
     QuantizedLinear.forward = lambda self, x: calls.append(self) or forward(self, x)  # type: ignore[method-assign,func-returns-value]
     assert_logits(logits(model), expected, "the model")
     looped = [name for name, layer in model.named_modules() if layer in calls and ".experts." in name]
@@ -58,10 +58,10 @@ def grouped_experts() -> None:
 def _packed_model(family: str) -> Any:
     folder = Path(tempfile.mkdtemp())
     write_checkpoint(folder, "awq", family)
-    return _load_with_ours(folder)
+    return load_with_ours(folder)
 
 
-def _load_with_ours(folder: Path) -> Any:
+def load_with_ours(folder: Path) -> Any:
     """transformers' own loader does not read quant_config.json, so whatever is installed, ours gets the call."""
     config = json.loads((folder / "config.json").read_bytes())
     (folder / "quant_config.json").write_text(json.dumps(config.pop("quantization_config")))

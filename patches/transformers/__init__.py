@@ -5,6 +5,8 @@ def _families(fix: str, *names: str) -> dict[str, str]:
     return {f"transformers.models.{name}.modeling_{name.rpartition('.')[2]}": fix for name in names}
 
 
+_GENERATION_SOURCE = "https://github.com/huggingface/transformers/blob/main/src/transformers/generation/utils.py"
+
 PATCHES = (
     Patch(
         id="transformers.rotary-device",
@@ -82,5 +84,21 @@ PATCHES = (
             "transformers.integrations.moe": "moe.grouped:enable_for_our_experts",
         },
         probe=".probes.loading:grouped_experts",
+    ),
+    Patch(
+        id="transformers.fast-generate",
+        symptom="`generate` makes about 30 tokens a second, whatever the GPU, which is idle most of the time.",
+        cause="Python launches a thousand small kernels for each token, and attention is planned anew for each length.",
+        upstream=_GENERATION_SOURCE,
+        fixes={"transformers.generation.utils": "generation.hooks:install"},
+        probe=".probes.generation:fast_generate",
+    ),
+    Patch(
+        id="transformers.fused-decoding",
+        symptom="Even as a CUDA graph, half of a decoding step goes to small kernels.",
+        cause="Each norm, residual sum, rotation and activation is several launches, and so are q, k and v.",
+        upstream="https://github.com/huggingface/transformers/blob/main/src/transformers/models/llama/modeling_llama.py",
+        fixes={"transformers.generation.utils": "generation.hooks:enable_fusion"},
+        probe=".probes.generation:fused_decoding",
     ),
 )

@@ -30,6 +30,8 @@ def compile_for(sm, kernel, layout, dtype, variant):
 
     hqq = isinstance(layout, HqqLayout)
     pointers = dict.fromkeys(("x", "out", "scales", "bias", "results", "topk_weights", "gate_up"), dtype)
+    pointers |= dict.fromkeys(("q", "k", "v", "table", "cos", "sin", "q_weight", "k_weight", "sinks"), dtype)
+    pointers |= dict.fromkeys(("delta", "weight", "total"), dtype)
     pointers |= {"scratch": "fp32", "g_idx": "i32", "topk_ids": "i64", "routing": "i32"}
     pointers |= {"qweight": "u8" if hqq and layout.bits != 3 else "i32", "zeros": dtype if hqq else "i32"}
     constants = {name: variant[name] for name in kernel.arg_names if name in variant}
@@ -60,6 +62,17 @@ def check_main_loop(compiled, card, variant):
         assert not all("gsb0" in product for product in products), f"each product waits for the last: {variant}"
 
 
+def decoding_jobs(card):
+    """The widest heads, with every option."""
+    from compat_patches.kernels.triton import attention, norm
+
+    head = torch.empty(256)
+    prologue = attention.Prologue((norm.RmsNorm(head, 1e-6, 1.0),) * 2, (head, head))
+    variant = attention.attention_constexprs(4, 4, 256, 256, torch.float16, attention.Scores(1, 2, head), prologue, card)
+    yield attention.decode_attention_kernel, {**variant, "Q_STRIDE": 4096, "K_STRIDE": 1024, "V_STRIDE": 1024}
+    yield norm.rms_norm_kernel, norm.norm_constexprs(4096, 1e-6, 0.0, card)
+
+
 def compile_all(sm):
     from compat_patches.kernels.triton.jit.act_order_gemv import act_order_gemv_kernel
     from compat_patches.kernels.triton.jit.activation import gated_activation_kernel
@@ -82,6 +95,7 @@ def compile_all(sm):
             jobs += [(grouped_kernel, {**variants[0], "MOE": False}), (route_kernel, constexprs.FOR_ROUTE)]
             jobs += [(combine_kernel, constexprs.for_elementwise(4096, card, RANKS=4))]
             jobs += [(gated_activation_kernel, constexprs.for_elementwise(4096, card, ACTIVATION="silu"))]
+            jobs += decoding_jobs(card)
         for kernel, variant in [*jobs, (dequantize_kernel, constexprs.for_dequantize(tiling, act_order, card))]:
             compiled = compile_for(sm, kernel, layout, dtype, variant)
             assert compiled.metadata.shared <= SHARED_MEMORY[sm], (name, variant, compiled.metadata.shared)

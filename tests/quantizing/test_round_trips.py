@@ -52,7 +52,7 @@ def test_what_is_saved_is_near_the_original_and_loads_exactly(library, family, t
 
 
 def test_an_expert_without_calibration_tokens_keeps_its_weights(library, tmp_path):
-    source = save_tiny_model("mixtral", num_hidden_layers=1, num_local_experts=8)
+    source = save_tiny_model("mixtral", num_hidden_layers=1, num_local_experts=8, num_experts=8)
     library.quantize(library.open(source), torch.full_like(TOKENS, 5)).save_quantized(str(tmp_path / "saved"))
     assert oracle_logits(tmp_path / "saved", tmp_path / "unpacked").isfinite().all()
     original, rounded = (load_file(Path(folder, "model.safetensors")) for folder in (source, tmp_path / "unpacked"))

@@ -1,0 +1,60 @@
+"""The fused route: gives the norms, MLPs and attention of a shadow our kernels as their `forward`.
+
+A module is recognised by what it computes, not by its class. Its own code is run on the CPU, with stubs for its layers
+and with values large enough to meet any clamp. It is fused only if it gives just what the kernels would.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from compat_patches.kernels.triton.merged import MergedLinear
+from compat_patches.kernels.triton.weight_table import NotGroupable
+
+from .attention import Attend, fused_attention
+from .mlp import fused_mlp
+from .norm import Residuals, fused_norm
+
+
+class Fusion:
+    def __init__(self, attend: Attend, implementation: str) -> None:
+        self.residuals = Residuals()
+        self.merged: list[MergedLinear] = []  # their tables must live as long as the graph
+        self._counts: Counter[str] = Counter()
+        self._fusers: dict[str, Callable[[nn.Module], Any]] = {
+            "norms": lambda module: fused_norm(module, self.residuals),
+            "MLPs": lambda module: fused_mlp(module, self._side_by_side),
+            "attention layers": lambda module: fused_attention(module, self._side_by_side, attend, implementation),
+        }
+
+    def fuse(self, shadow: nn.Module) -> None:
+        """Call for each module, after its children."""
+        for kind, fuser in self._fusers.items():
+            if (forward := fuser(shadow)) is not None:
+                vars(shadow).update(forward=forward, fused=forward)
+                self._counts[kind] += 1
+                return
+
+    def summary(self) -> str:
+        return "the last graph fused " + ", ".join(f"{self._counts[kind]} {kind}" for kind in self._fusers)
+
+    def _side_by_side(self, layers: Sequence[Any]) -> Callable[[Tensor], Tensor]:
+        """A function that gives the layers' outputs for one input, in one launch if their weights allow."""
+
+        def one_by_one(x: Tensor) -> Tensor:
+            return layers[0](x) if len(layers) == 1 else torch.cat([layer(x) for layer in layers], -1)
+
+        weights = [layer.packed_weight() for layer in layers if hasattr(type(layer), "packed_weight")]
+        if len(layers) == 1 or len(weights) < len(layers):
+            return one_by_one
+        try:
+            merged = MergedLinear(weights)
+        except NotGroupable:
+            return one_by_one
+        self.merged.append(merged)
+        return lambda x: one_by_one(x) if (out := merged(x)) is None else out

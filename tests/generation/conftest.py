@@ -1,0 +1,25 @@
+import pytest
+
+from tests.conftest import GPUS
+
+from .runs import load
+from .tape import stand_in_for_graphs
+
+
+@pytest.fixture(autouse=True)
+def graphs(patches, monkeypatch):
+    patches(COMPAT_PATCHES_KERNELS="triton")
+    if not GPUS:
+        stand_in_for_graphs(monkeypatch)
+
+
+@pytest.fixture(params=["fused", "general"])
+def route(request, patches):
+    if request.param == "general":
+        patches(COMPAT_PATCHES_DISABLE="transformers.fused-decoding")
+    return request.param
+
+
+@pytest.fixture
+def model(tmp_path):
+    return load(tmp_path)

@@ -1,0 +1,89 @@
+"""Calls `generate`, and holds what comes out against transformers' own steps."""
+
+import threading
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+
+from compat_patches.engine.messages import latest_note
+from compat_patches.patches.probes.tiny import TOKENS, assert_logits
+from compat_patches.patches.transformers.generation import hooks, step
+from tests.conftest import GPUS
+from tests.loading.checkpoints import DEVICE, make
+
+STEPS = 40 if GPUS else 4
+PROMPT = TOKENS[: 2 if GPUS else 1, :11].to(DEVICE)
+
+
+def load(folder, family="llama", method="awq", options=(), **settings):
+    sizes = {"num_key_value_heads": 1} if family == "llama" else {}
+    model = make(folder, method, family, **{**sizes, **settings}).load(**dict(options))
+    for buffer in () if GPUS else model.buffers():
+        buffer.data = buffer.clone()  # in a mapped file it is not aligned, as it would be on a GPU
+    return model
+
+
+def generate(model, prompt=PROMPT, steps=STEPS, **options):
+    lengths = {"min_new_tokens": steps, "max_new_tokens": steps}
+    usual = {"attention_mask": torch.ones_like(prompt), "do_sample": False, "pad_token_id": 0}
+    outputs = {"output_logits": True, "return_dict_in_generate": True}
+    return model.generate(input_ids=prompt, **{**lengths, **usual, **outputs, **options})
+
+
+def eagerly():
+    return mock.patch.object(hooks, "_has_packed_layers", lambda model: False)
+
+
+@contextmanager
+def counting_replays():
+    """Yields a list with the thread of each step that a graph served."""
+    replays, commit = [], step.Step.commit
+    with mock.patch.object(step.Step, "commit", lambda *args: replays.append(threading.get_ident()) or commit(*args)):
+        yield replays
+
+
+def eager_run(model, out, prompt=PROMPT, **options):
+    """The eager model's output when it is made to write the same text."""
+
+    def force(text, scores):
+        return torch.full_like(scores, -torch.inf).scatter(1, out.sequences[:, text.shape[1], None], 0.0)
+
+    with eagerly():
+        return generate(model, prompt, len(out.logits), **{**options, "logits_processor": [force], "do_sample": False})
+
+
+def assert_same_logits(out, eager, limit=0.01):
+    got, expected = (torch.stack(each.logits, 1).float().cpu() for each in (out, eager))
+    if got.shape[:2].numel() < 16:  # too few to excuse any as a near tie in a router
+        assert ((got - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < limit
+    else:
+        assert_logits(got, expected, "generate's steps", limit)
+
+
+def check_fast(model, prompt=PROMPT, steps=STEPS, limit=0.01, eager_steps=0, **options):
+    """Every step after the prompt must replay a graph, and give the eager model's logits."""
+    with counting_replays() as replays:
+        out = generate(model, prompt, steps, **options)
+    assert len(replays) == steps - 1 - eager_steps, latest_note("generate")
+    assert_same_logits(out, eager_run(model, out, prompt, **options), limit)
+    return out
+
+
+def check_eager(model, reason, **options):
+    """No step may replay a graph, and the note must say why."""
+    with counting_replays() as replays:
+        out = generate(model, **options)
+    assert not replays
+    assert reason in latest_note("generate")
+    with eagerly():
+        assert torch.equal(out.sequences, generate(model, **options).sequences)
+    return out
+
+
+def needs_transformers(release):
+    from packaging.version import Version
+    from transformers import __version__
+
+    return pytest.mark.skipif(Version(__version__) < Version(release), reason=f"needs transformers {release}")

@@ -1,0 +1,140 @@
+"""The ways of calling `generate` that a graph serves, and those that it leaves to the eager model."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import transformers
+
+import compat_patches
+from compat_patches.patches.probes.tiny import TOKENS, tiny_model, tiny_tokenizer
+from compat_patches.patches.transformers.generation import caches
+from tests.loading.checkpoints import DEVICE
+
+from .runs import PROMPT, STEPS, assert_same_logits, check_eager, check_fast, counting_replays, eagerly, generate, load
+
+
+def keys_of(cache):
+    return cache.layers[0].keys if "layers" in vars(cache) else cache.key_cache[0]
+
+
+def test_a_left_padded_batch(model, route):
+    prompt = TOKENS[:, :9].to(DEVICE)
+    check_fast(model, prompt, attention_mask=(torch.arange(9) >= torch.tensor([[0], [6]])).long().to(DEVICE))
+
+
+def test_one_graph_serves_other_lengths_and_repeats_its_tokens(model):
+    first = check_fast(model)
+    (graph,) = model._decoding_graphs._kept
+    check_fast(model, PROMPT[:, :5])
+    assert torch.equal(torch.stack(generate(model).logits), torch.stack(first.logits))
+    assert model._decoding_graphs._kept == [graph]
+
+
+def test_sampling_draws_the_same_random_numbers_as_without_us(model):
+    torch.manual_seed(1)
+    with counting_replays() as replays:
+        fast, after = generate(model, steps=4, do_sample=True, top_p=0.9), torch.rand(4, device=DEVICE)
+    torch.manual_seed(1)
+    with eagerly():
+        assert torch.equal(generate(model, steps=4, do_sample=True, top_p=0.9).sequences, fast.sequences)
+    assert len(replays) == 3 and torch.equal(after, torch.rand(4, device=DEVICE))
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_the_cache_grows_with_the_text(tmp_path, monkeypatch, family):
+    monkeypatch.setattr(caches, "_LEAST_ROOM", 2)
+    check_fast(load(tmp_path, family, **{"sliding_window": 6} if family == "mistral" else {}), steps=STEPS + 2)
+
+
+def test_memory_follows_the_text_and_not_max_new_tokens(model):
+    cache, held = transformers.DynamicCache(), []
+
+    def stop_soon(text, scores):
+        held.append(keys_of(cache).untyped_storage().nbytes() / keys_of(cache)[:, :, 0].nbytes)
+        return torch.full((len(text),), len(held) == 3, device=DEVICE)
+
+    generate(model, steps=10**6, past_key_values=cache, stopping_criteria=[stop_soon])
+    assert PROMPT.shape[1] + 3 < max(held) < 300
+
+
+def test_the_callers_cache_is_good_for_the_next_turn(model):
+    turns = []
+    for how in (counting_replays, eagerly):
+        cache = transformers.DynamicCache()
+        with how():
+            out = generate(model, steps=3, past_key_values=cache)
+            assert out.past_key_values is cache and cache.get_seq_length() == PROMPT.shape[1] + 2
+            assert keys_of(cache).untyped_storage().nbytes() == keys_of(cache).nbytes
+            generate(model, PROMPT[:, 2:6], steps=2)  # another conversation, on the same graph
+            turns.append(generate(model, torch.cat([out.sequences, PROMPT], 1), 3, past_key_values=cache))
+    assert_same_logits(*turns)
+
+
+def test_a_pipeline_with_a_streamer(model, capsys):
+    tokenizer = tiny_tokenizer()
+    pipeline = transformers.pipeline("text-generation", model, tokenizer=tokenizer)
+    options = {"min_new_tokens": 4, "max_new_tokens": 4, "do_sample": False, "return_full_text": False}
+    with counting_replays() as replays:
+        (answer,) = pipeline("Hello", streamer=transformers.TextStreamer(tokenizer, skip_prompt=True), **options)
+    assert len(replays) == 3 and answer["generated_text"] in capsys.readouterr().out
+    with eagerly():
+        assert pipeline("Hello", **options) == [answer]
+
+
+def test_inference_mode_then_not(model):
+    with torch.inference_mode():
+        check_fast(model)
+    check_fast(model)
+
+
+def test_a_prompt_of_embeddings(model):
+    embedded = {"inputs_embeds": model.get_input_embeddings()(PROMPT), "min_new_tokens": 3, "max_new_tokens": 3}
+    with counting_replays() as replays:
+        fast = model.generate(**embedded, do_sample=False)
+    with eagerly():
+        assert len(replays) == 2 and torch.equal(fast, model.generate(**embedded, do_sample=False))
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"output_hidden_states": True}, "output_hidden_states is set"),
+        ({"output_attentions": True}, "output_attentions is set"),
+        ({"num_beams": 2}, "beam search"),
+        ({"prompt_lookup_num_tokens": 2}, "assisted decoding"),
+        ({"use_cache": False}, "without a key-value cache"),
+    ],
+)
+def test_what_a_graph_cannot_do_runs_eagerly_and_status_says_why(tmp_path, options, reason):
+    model = load(tmp_path, options={"attn_implementation": "eager"})
+    out = check_eager(model, reason, prompt=PROMPT[:1], steps=3, **options)
+    assert reason in next(each.reason for each in compat_patches.status() if each.id == "transformers.fast-generate")
+    for name in ("hidden_states", "attentions"):
+        assert len(out.get(name, ())) == (3 if f"output_{name}" in options else 0)
+    check_fast(model, steps=20 if DEVICE != "cpu" else 3)
+
+
+def test_with_the_patch_off_nothing_is_replayed(model, patches):
+    patches(COMPAT_PATCHES_DISABLE="transformers.fast-generate")
+    with counting_replays() as replays:
+        generate(model)
+    assert not replays
+
+
+def test_an_unquantized_model_is_untouched():
+    model = tiny_model().to(DEVICE)
+    attributes = set(vars(model))
+    with counting_replays() as replays:
+        generate(model)
+    assert not replays and "_decoding_graphs" not in vars(model).keys() - attributes
+
+
+def test_the_model_keeps_its_modules_and_tensors_and_can_be_copied(model):
+    modules, tensors = dict(model.named_modules()), copy.deepcopy(model.state_dict())
+    out = check_fast(model)
+    assert dict(model.named_modules()) == modules
+    torch.testing.assert_close(model.state_dict(), tensors, rtol=0, atol=0)
+    for duplicate in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert torch.equal(generate(duplicate, steps=2).sequences, out.sequences[:, : PROMPT.shape[1] + 2])

@@ -1,0 +1,199 @@
+"""Whatever happens to a model between calls or during one, it behaves as it would without a graph."""
+
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+
+from compat_patches.engine import messages
+from compat_patches.patches.transformers.generation import call, step, tracing
+from tests.loading.checkpoints import DEVICE
+from tests.patches.libraries import upstream
+
+from .runs import PROMPT, assert_same_logits, check_eager, check_fast, counting_replays, eager_run, generate, load
+
+
+@pytest.fixture(autouse=True)
+def every_call_may_capture(monkeypatch):
+    monkeypatch.setattr(call, "_FEW_TOKENS", 0)
+
+
+def double_scales(model):
+    model.model.layers[0].self_attn.k_proj.scales.mul_(2)
+
+
+def replace_scales(model):
+    layer = model.model.layers[0].mlp.up_proj
+    layer.scales = layer.scales * 2
+
+
+def replace_norm_data(model):
+    model.model.norm.weight.data = torch.rand_like(model.model.norm.weight)
+
+
+def move_and_return(model):
+    model._apply(lambda tensor: tensor.cpu().clone().to(tensor.device))
+
+
+def replace_activation(model):
+    model.model.layers[1].mlp.act_fn = torch.nn.Tanh()
+
+
+def change_a_setting(model):
+    model.model.layers[0].input_layernorm.variance_epsilon = 0.1
+
+
+@pytest.mark.parametrize(
+    "change", [double_scales, replace_scales, replace_norm_data, move_and_return, replace_activation, change_a_setting]
+)
+def test_a_change_between_calls_is_followed(model, change):
+    generate(model, steps=2)
+    change(model)
+    check_fast(model, steps=2)
+
+
+def test_a_changed_expert_is_followed(tmp_path):
+    model = load(tmp_path, "mixtral")
+    generate(model, steps=2)
+    for name, layer in model.named_modules():
+        if ".experts." in name and hasattr(layer, "scales"):
+            layer.scales = layer.scales * 2
+    check_fast(model, steps=2)
+
+
+def test_a_hook_sees_every_step(model):
+    generate(model, steps=2)
+    seen = []
+    hook = model.model.layers[1].mlp.register_forward_hook(lambda module, args, out: seen.append(out.shape[1]))
+    check_eager(model, "model.layers.1.mlp has a hook", steps=3)
+    assert seen == [PROMPT.shape[1], 1, 1] * 2
+    hook.remove()
+    check_fast(model, steps=2)
+
+
+def test_a_hook_that_a_callback_adds_sees_the_next_step(model):
+    seen = []
+
+    def add_hook(text, scores):
+        if text.shape[1] == PROMPT.shape[1] + 1:
+            model.model.norm.register_forward_hook(lambda *_: seen.append(1))
+        return scores
+
+    out = generate(model, steps=4, logits_processor=[add_hook])
+    assert len(seen) == 2
+    assert_same_logits(out, eager_run(model, out))
+
+
+def test_an_offloaded_model_runs_eagerly(tmp_path):
+    rest = dict.fromkeys(("model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"), DEVICE)
+    places = {"device_map": {**rest, "model.layers.1": "disk"}, "offload_folder": tmp_path / "offload"}
+    check_eager(load(tmp_path / "model", options=places), "offloaded", steps=3)
+
+
+def test_an_unmerged_lora_and_its_toggles(model, route):
+    peft = upstream("peft")
+    config = peft.LoraConfig(r=8, target_modules=r".*_proj", init_lora_weights=False, task_type="CAUSAL_LM")
+    plain = generate(model, steps=2)
+    model = peft.get_peft_model(model, config).eval()
+    adapted = check_fast(model)
+    assert (adapted.logits[0] - plain.logits[0]).abs().max() > 0.1
+    with model.disable_adapter():
+        assert_same_logits(check_fast(model, steps=2), plain)
+    model.add_adapter("other", config)
+    model.set_adapter("other")
+    check_fast(model.eval(), steps=2)
+
+
+def test_ctrl_c_leaves_the_cache_and_the_model_usable(model):
+    cache, text = transformers.DynamicCache(), []
+
+    def interrupt(tokens, scores):
+        text[:] = [tokens]
+        if tokens.shape[1] == PROMPT.shape[1] + 2:
+            raise KeyboardInterrupt
+        return scores
+
+    with pytest.raises(KeyboardInterrupt):
+        generate(model, past_key_values=cache, logits_processor=[interrupt])
+    prompt = torch.cat([text[0], PROMPT[:, :2]], 1)
+    resumed = generate(model, prompt, 2, past_key_values=cache)
+    assert_same_logits(resumed, eager_run(model, resumed, prompt))
+
+
+def fail_during_capture(monkeypatch, failure):
+    """The failure comes in the middle of the model's step, when the graph is open."""
+    attend = tracing.Tracer._attend
+    monkeypatch.setattr(
+        tracing.Tracer, "_attend", lambda self, *args: failure() if self.supervisor.recorder else attend(self, *args)
+    )
+
+
+def raising(error):
+    def fail():
+        raise error
+
+    return fail
+
+
+def test_ctrl_c_during_a_capture(model, monkeypatch):
+    with monkeypatch.context() as during:
+        fail_during_capture(during, raising(KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            generate(model)
+    check_fast(model, steps=2)
+
+
+@pytest.mark.parametrize(
+    ("failure", "reason"),
+    [
+        (raising(torch.cuda.OutOfMemoryError()), "too little memory"),
+        (raising(RuntimeError("a fault")), "failed with RuntimeError: a fault"),
+        pytest.param(torch.cuda.synchronize, "capturing its step failed", marks=pytest.mark.gpu),
+    ],
+)
+def test_a_failed_capture_warns_once_and_generation_goes_on(model, monkeypatch, failure, reason):
+    monkeypatch.setattr(messages, "_warned", set())
+    fail_during_capture(monkeypatch, failure)
+    with pytest.warns(RuntimeWarning, match=reason) as caught:
+        check_eager(model, reason, steps=3)
+        generate(model, steps=3, do_sample=True)
+    assert sum("compat_patches" in str(each.message) for each in caught) == 1
+    torch.cuda.empty_cache()
+
+
+def test_a_graph_that_disagrees_with_the_eager_model_is_dropped(model, monkeypatch):
+    attend = tracing.decode_attention
+    monkeypatch.setattr(tracing, "decode_attention", lambda *args: attend(*args) * 2)
+    check_eager(model, "off the eager model's", steps=5)
+
+
+def test_graphs_are_bounded_and_die_with_the_model(tmp_path, monkeypatch):
+    monkeypatch.setattr(call, "_MOST_GRAPHS", 1)
+    model = load(tmp_path)
+    for batch in (1, 2):
+        generate(model, PROMPT[:1].expand(batch, -1), steps=2)
+    ((_, graph),) = model._decoding_graphs._kept
+    assert isinstance(graph, step.Step)
+    mortals = [weakref.ref(each) for each in (model, graph, model.lm_head.weight)]
+    del model, graph
+    gc.collect()
+    assert [mortal() for mortal in mortals] == [None] * 3
+
+
+def test_a_short_call_takes_no_new_graph(model, monkeypatch):
+    generate(model, steps=2)
+    monkeypatch.setattr(call, "_FEW_TOKENS", 16)
+    check_eager(model, "does not pay", prompt=PROMPT[:1].expand(3, -1), steps=5)
+
+
+@pytest.mark.gpu  # the interpreter is not thread-safe
+def test_threads_share_a_model(model):
+    prompts = [PROMPT[:, n:] for n in range(6)]
+    with counting_replays() as replays, ThreadPoolExecutor(3) as threads:
+        outs = list(threads.map(lambda prompt: generate(model, prompt, do_sample=True), prompts))
+    assert len(replays) == sum(len(out.logits) - 1 for out in outs) and len(set(replays)) == 3
+    for prompt, out in zip(prompts, outs):
+        assert_same_logits(out, eager_run(model, out, prompt))

@@ -1,0 +1,59 @@
+"""Each family, with its twist, gets the eager model's logits from both routes."""
+
+import pytest
+import transformers
+
+from compat_patches.engine.messages import latest_note
+from tests.conftest import GPUS
+
+from .runs import check_fast, load
+
+IS_V5 = transformers.__version__ >= "5"
+WINDOW = {"sliding_window": 12}  # which the text outgrows at its second step
+
+
+def rope(**settings):
+    return {"rope_parameters": {"rope_theta": 1e4, **settings}} if IS_V5 else {"rope_scaling": settings}
+
+
+LONG_ROPE = {
+    "original_max_position_embeddings": 64,
+    **rope(**{"rope_type" if IS_V5 else "type": "longrope"}, short_factor=[1.0] * 16, long_factor=[4.0] * 16),
+}
+# A case is a family, its settings, and how many norms, MLPs and attention layers are fused, where releases agree.
+FAMILIES = {
+    "llama": ("llama", {}, (5, 2, 2)),
+    "llama-bias": ("llama", {"attention_bias": True, "mlp_bias": True}, (5, 2, 2)),
+    "llama-relu": ("llama", {"hidden_act": "relu"}, (5, 0, 2)),
+    "dynamic-rotary": ("llama", {"max_position_embeddings": 12, **rope(rope_type="dynamic", factor=4.0)}, (5, 2, 2)),
+    "mistral-window": ("mistral", WINDOW, (5, 2, 2)),
+    "qwen2": ("qwen2", {}, (5, 2, 2)),
+    "qwen3": ("qwen3", {}, (9, 2, 2)),
+    "mixtral": ("mixtral", {}, (5, 0, 2)),
+    "qwen2-moe": ("qwen2_moe", {}, (5, 2, 2)),
+    "qwen3-moe": ("qwen3_moe", {"norm_topk_prob": True}, (9, 0, 2)),
+    "gemma": ("gemma", {}, (5, 2, 2)),
+    "gemma2-caps": ("gemma2", {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0, **WINDOW}, (9, 2, 2)),
+    "gemma3": ("gemma3_text", {"layer_types": ["sliding_attention", "full_attention"], **WINDOW}, (13, 2, 2)),
+    "phi3": ("phi3", {}, (5, 2, 2)),
+    "phi3-longrope": ("phi3", LONG_ROPE, (5, 2, 2)),
+    "granite-scaled-residuals": ("granite", {"residual_multiplier": 0.3, "attention_multiplier": 0.1}, (5, 2, 2)),
+    "olmo2-norms-across-heads": ("olmo2", {}, (9, 2, 0)),
+    "olmo-clipped": ("olmo", {"clip_qkv": 0.5}, (0, 2, 0)),
+    "cohere-interleaved-rotary": ("cohere", {}, (0, 2, 0)),
+    "stablelm-partial-rotary": ("stablelm", {}, (0, 2, 2)),
+    "smollm3-layers-without-rotary": ("smollm3", {"no_rope_layers": [1, 0]}, (5, 2, 2)),
+    "gpt-neox": ("gpt_neox", {}, (0, 0, 0)),
+}
+ALSO_GENERAL_ON_THE_CPU = ("llama", "dynamic-rotary", "gemma3")
+
+
+@pytest.mark.parametrize("case", FAMILIES)
+def test_a_family_gets_the_eager_logits(tmp_path, case, route):
+    if route == "general" and not GPUS and case not in ALSO_GENERAL_ON_THE_CPU:
+        pytest.skip("the interpreter is slow, and the fused route runs all of the general one's code")
+    family, settings, fused = FAMILIES[case]
+    options = {"attn_implementation": "eager"} if family == "gemma2" else {}  # sdpa ignores the cap
+    check_fast(load(tmp_path, family, options=options, **settings))
+    if route == "fused":
+        assert latest_note("fusion") == "the last graph fused {} norms, {} MLPs, {} attention layers".format(*fused)

@@ -1,0 +1,102 @@
+"""Models beyond a plain decoder from our loader on one GPU."""
+
+import os
+
+import pytest
+import torch
+import transformers
+
+from compat_patches.patches.probes import tiny
+from tests.loading.checkpoints import DEVICE
+from tests.quantizing.libraries import Awq, Gptq
+
+from .runs import PROMPT, assert_same_logits, check_eager, check_fast, eager_run, generate, load, needs_transformers
+
+_DEEPSEEK = {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+_LINEAR_ATTENTION = {
+    "layer_types": ["linear_attention", "full_attention"],
+    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 32),
+    **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("glm4_moe", _DEEPSEEK),
+        pytest.param("qwen3_next", _LINEAR_ATTENTION, marks=needs_transformers("5.17")),
+        pytest.param("lfm2", {"layer_types": ["conv", "full_attention"]}, marks=needs_transformers("5.17")),
+    ],
+)
+def test_other_routers_and_hybrid_caches(tmp_path, family, settings):
+    model = load(tmp_path, family, **settings)
+    check_fast(model)
+    check_fast(model, PROMPT[:, 3:8], steps=3)
+
+
+@pytest.mark.parametrize("family", ["bloom", "mamba"])
+def test_a_family_without_such_attention_runs_eagerly(tmp_path, family):
+    check_eager(load(tmp_path, family), "generate ran eagerly", steps=3)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_other_dtypes(tmp_path, dtype):
+    if dtype is torch.bfloat16 and DEVICE != "cpu" and torch.cuda.get_device_properties(0).major < 8:
+        pytest.skip("this card has no bf16")
+    check_fast(load(tmp_path, method="gptq", options={"torch_dtype": dtype}), limit=0.06)
+
+
+@pytest.mark.parametrize("library", [Awq, Gptq])
+def test_from_quantized(tmp_path, library):
+    tiny.write_checkpoint(tmp_path, library.name)
+    (tmp_path / "quantize_config.json").write_text('{"bits": 4, "group_size": 32, "desc_act": false}')
+    check_fast(library().load(tmp_path))
+
+
+def test_a_vision_models_text_steps(tmp_path):
+    text = tiny.tiny_model("llama").config
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
+    vision = transformers.CLIPVisionConfig(image_size=8, patch_size=4, **sizes)
+    image = {"image_token_index": 127, "image_seq_length": 4, "vision_feature_layer": -1}
+    config = transformers.LlavaConfig(vision_config=vision, text_config=text, **image)
+    model = transformers.LlavaForConditionalGeneration(config).to(DEVICE).half().eval()
+    packed = load(tmp_path, num_key_value_heads=2)
+    language = model.language_model if hasattr(model, "language_model") else model.model.language_model
+    for own, layer in zip(getattr(language, "model", language).layers, packed.model.layers):
+        own.mlp = layer.mlp
+    prompt = torch.cat([torch.full_like(PROMPT[:, :4], 127), PROMPT], 1)
+    pixels = torch.randn(len(prompt), 3, 8, 8, device=DEVICE).half()
+    check_fast(model, prompt, pixel_values=pixels, suppress_tokens=[127])
+
+
+@pytest.mark.two_gpus
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_a_model_split_over_two_gpus(tmp_path, family, route):
+    places = {"model.embed_tokens": 0, "model.layers.0": 0, "model.layers.1": 1, "model.layers.2": 1, "model.norm": 1}
+    places |= {"model.rotary_emb": 1, "lm_head": 1}
+    model = load(tmp_path, family, options={"device_map": places}, num_hidden_layers=3)
+    check_fast(model)
+    check_fast(model, PROMPT[:, 4:])
+
+
+@pytest.mark.gpu
+@needs_transformers("5.0")
+def test_a_static_cache_is_compiled(model):
+    from torch._dynamo.utils import counters
+
+    if torch.cuda.get_device_properties(0).major != torch.cuda.get_device_capability()[0]:
+        pytest.skip("the compiler would take this card for another")
+    before = counters["stats"]["unique_graphs"]
+    out = generate(model, cache_implementation="static")
+    assert counters["stats"]["unique_graphs"] > before
+    assert_same_logits(out, eager_run(model, out))
+
+
+@pytest.mark.gpu
+def test_real_weights_over_200_steps(route):
+    if not (folder := os.environ.get("TEST_PACKED_MODEL")):
+        pytest.skip("TEST_PACKED_MODEL does not name a 4-bit checkpoint of a trained model")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, torch_dtype=torch.float16, device_map=DEVICE)
+    out = check_fast(model, PROMPT + 1000, steps=200, do_sample=True)
+    got, eager = (torch.stack(each.logits) for each in (out, eager_run(model, out, PROMPT + 1000)))
+    assert ((got - eager).norm(dim=-1) / eager.norm(dim=-1)).max() < 0.02
