@@ -3,24 +3,53 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 
 from ..formats import Layout, PackedWeight
 from .binding import note_reload, packed_forward
 from .functional import dense_weight
+from .lazy_weight import READ_ONLY, LazyWeight
+from .tracing import is_compiling, is_jit_tracing
 
 
 class PackedModule(nn.Module):
-    """Holds one packed weight as buffers."""
+    """Holds one packed weight as buffers, and shows it as the dense `weight` that other code expects."""
 
     layout: Layout
+    dense_dtype = torch.float16  # of `weight`. It is the model's, while the scales keep the checkpoint's
 
-    def hold(self, weight: PackedWeight) -> None:
-        self.layout = weight.layout
+    def hold(self, weight: PackedWeight, dense_dtype: torch.dtype) -> None:
+        self.layout, self.dense_dtype = weight.layout, dense_dtype
         for field, name in weight.layout.tensor_names.items():
             self.register_buffer(name, getattr(weight, field))
+
+    @property
+    def weight(self) -> Tensor:
+        """[out_features, in_features], read-only. Asking for its shape, dtype or device expands nothing."""
+        packed, dtype = self._held(None), self.dense_dtype
+        if is_compiling() or is_jit_tracing():  # which drop a result that is not used
+            return _expand(packed, dtype)
+        expand = functools.partial(_expand, packed, dtype)
+        return LazyWeight.of(expand, packed.layout.shape[::-1], dtype=dtype, device=packed.device)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "weight":
+            super().__setattr__(name, value)
+        elif not self._is_own_weight(value):  # PEFT assigns a layer its own weight when it removes an adapter
+            raise RuntimeError(READ_ONLY)
+
+    def _is_own_weight(self, value: Any) -> bool:
+        source = getattr(getattr(value, "_expand", None), "args", None)
+        return source is not None and source[0].qweight is self._held(None).qweight
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        """`to`, `half` and their like come through here."""
+        self.dense_dtype = fn(torch.empty(0, dtype=self.dense_dtype, device="cpu")).dtype
+        return super()._apply(fn, *args, **kwargs)  # type: ignore[no-untyped-call]
 
     def _held(self, bias: Tensor | None) -> PackedWeight:
         buffers: dict[str, Any] = self._buffers  # four times as fast as the attributes
@@ -32,17 +61,21 @@ class PackedModule(nn.Module):
         super()._load_from_state_dict(*args, **kwargs)
 
 
-class QuantizedLinear(PackedModule):
+def _expand(weight: PackedWeight, dtype: torch.dtype) -> Tensor:
+    return dense_weight(weight, dtype).T.contiguous()
+
+
+class QuantizedLinear(PackedModule, nn.Linear):  # type: ignore[override]
     """`nn.Linear` over a packed weight. It computes in the dtype of its input.
 
     Set `bias_is_zero` to keep a bias in `state_dict()` only. auto-gptq saves zeros for the layers that have none.
     """
 
-    bias: Tensor | None
+    bias: Tensor | None  # type: ignore[assignment]
 
     def __init__(self, weight: PackedWeight, bias_is_zero: bool = False) -> None:
-        super().__init__()
-        self.hold(weight)
+        nn.Module.__init__(self)  # nn.Linear's would allocate a dense weight
+        self.hold(weight, torch.get_default_dtype())  # as nn.Linear does. transformers sets it to the model's
         self.register_buffer("bias", weight.bias)
         self.in_features, self.out_features = weight.layout.shape
         self.infeatures, self.outfeatures = weight.layout.shape  # what PEFT reads before 0.13
@@ -69,11 +102,6 @@ class _UnpackedOnRead(PackedModule):
     """Mixed into a class whose own code reads `self.weight`."""
 
     dense_class: type
-    dtype_marker: Tensor
-
-    @property
-    def weight(self) -> Tensor:
-        return dense_weight(self._held(None), self.dtype_marker.dtype).T
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         """pickle finds a class by its name, and this one is made at run time."""
@@ -82,10 +110,10 @@ class _UnpackedOnRead(PackedModule):
 
 def pack_in_place(module: Any, weight: PackedWeight) -> None:
     """Gives a packed weight to a module that is not a plain linear layer, such as an MoE router."""
-    module.register_buffer("dtype_marker", module.weight.new_empty(0), persistent=False)  # follows `model.to(dtype)`
+    dtype = module.weight.dtype
     del module.weight
     module.__class__ = _unpacking_on_read(module.__class__)
-    module.hold(weight)
+    module.hold(weight, dtype)
 
 
 def new_unpacked_on_read(dense_class: type) -> nn.Module:
