@@ -130,7 +130,7 @@ class _CaptureSite:
         outer, square = torch.cuda.current_stream(self._device), torch.zeros(16, 16, device=self._device).half()
         _products(square)  # cuBLAS cannot start up during a capture
         self._stream.wait_stream(outer)
-        _set_stream(self._stream)
+        set_stream(self._stream)
         try:
             del self._pool_owners[1:]
             graph = _begin(self._device, self._pool)
@@ -141,7 +141,7 @@ class _CaptureSite:
             self._pool_owners.append(graph)
             yield
         finally:
-            _set_stream(outer)
+            set_stream(outer)
             outer.wait_stream(self._stream)
 
 
@@ -153,7 +153,7 @@ def _products(square: Tensor) -> None:
     torch.addmm(square[0], square @ square, square)
 
 
-def _set_stream(stream: torch.cuda.Stream) -> None:
+def set_stream(stream: torch.cuda.Stream) -> None:
     """Without changing the current device."""
     with torch.cuda.device(stream.device):
         torch.cuda.set_stream(stream)

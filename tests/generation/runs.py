@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from transformers import modeling_utils
 
 from compat_patches.engine.messages import latest_note
 from compat_patches.patches.probes.tiny import TOKENS, assert_logits
@@ -13,6 +14,7 @@ from compat_patches.patches.transformers.generation import hooks, step
 from tests.conftest import GPUS
 from tests.loading.checkpoints import DEVICE, make
 
+HAS_ATTENTION_INTERFACE = hasattr(modeling_utils, "ALL_ATTENTION_FUNCTIONS")  # from transformers 4.48
 STEPS = 40 if GPUS else 4
 PROMPT = TOKENS[: 2 if GPUS else 1, :11].to(DEVICE)
 

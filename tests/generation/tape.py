@@ -40,6 +40,20 @@ class Tape(TorchDispatchMode):
         return self.record(lambda: func(*args, **kwargs or {}))
 
 
+class TapePlayer:
+    """Has the interface of `Player`. It plays as late as it may, so a result that is read too early is stale."""
+
+    def __init__(self, actions, devices):
+        self._actions, self._pending = actions, []
+
+    def start(self):
+        self._pending += self._actions
+
+    def join(self):
+        while self._pending:
+            self._pending.pop(0)()
+
+
 def as_one_launch(function):
     """A tape repeats the whole call, as a graph repeats a kernel."""
 
@@ -55,7 +69,7 @@ def stand_in_for_graphs(monkeypatch):
     """The matmul kernels have tests of their own and take the interpreter seconds, so plain torch does their work."""
     from compat_patches.kernels.triton import launcher, linear, merged
     from compat_patches.layers.moe import ExpertsBinding
-    from compat_patches.passes import graphs
+    from compat_patches.passes import graphs, player
 
     def product(x, weight):
         return ReferenceKernel(x.dtype).matmul(x, weight)
@@ -75,6 +89,7 @@ def stand_in_for_graphs(monkeypatch):
     remembering(merged.MergedLinear)
     remembering(ExpertsBinding)
     monkeypatch.setattr(graphs, "Recorder", Tape)
+    monkeypatch.setattr(player, "Player", TapePlayer)
     monkeypatch.setattr(ExpertsBinding, "runner", runner)
     for kind, name, function in (
         (launcher.CompiledKernel, "launch", launcher.CompiledKernel.launch),

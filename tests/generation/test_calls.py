@@ -8,11 +8,24 @@ import torch
 import transformers
 
 import compat_patches
+from compat_patches.passes import player
 from compat_patches.patches.probes.tiny import TOKENS, tiny_model, tiny_tokenizer
 from compat_patches.patches.transformers.generation import caches
 from tests.loading.checkpoints import DEVICE
 
-from .runs import PROMPT, STEPS, assert_same_logits, check_eager, check_fast, counting_replays, eagerly, generate, load
+from .runs import (
+    HAS_ATTENTION_INTERFACE,
+    PROMPT,
+    STEPS,
+    assert_same_logits,
+    check_eager,
+    check_fast,
+    counting_replays,
+    eager_run,
+    eagerly,
+    generate,
+    load,
+)
 
 
 def keys_of(cache):
@@ -72,6 +85,31 @@ def test_the_callers_cache_is_good_for_the_next_turn(model):
     assert_same_logits(*turns)
 
 
+def test_a_step_begun_ahead_of_the_end_leaves_no_trace(model, monkeypatch):
+    starts, start = [], player.Player.start
+    monkeypatch.setattr(player.Player, "start", lambda self: starts.append(1) or start(self))
+    stops = [lambda text, scores: torch.full((len(text),), text.shape[1] == PROMPT.shape[1] + 3, device=DEVICE)]
+    out = generate(model, steps=30, stopping_criteria=stops, past_key_values=transformers.DynamicCache())
+    assert len(starts) == 2  # the third token's step and one too many. The capture gave the second token
+    prompt = torch.cat([out.sequences, PROMPT[:, :2]], 1)
+    resumed = generate(model, prompt, 2, past_key_values=out.past_key_values)
+    assert_same_logits(resumed, eager_run(model, resumed, prompt))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("padding", [0, 6])
+def test_cudnn_plans_no_attention_for_a_packed_model_and_the_logits_agree(model, padding):
+    mask = (torch.arange(PROMPT.shape[1]) >= torch.tensor([[0], [padding]])).long().to(DEVICE)
+    before = torch.nn.functional.scaled_dot_product_attention
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        out = generate(model, steps=2, attention_mask=mask, num_beams=2)
+    operators = [event.name for event in profile.events() if "scaled_dot_product" in event.name]
+    assert operators and not any("cudnn" in name for name in operators)
+    assert torch.nn.functional.scaled_dot_product_attention is before
+    with eagerly():
+        assert_same_logits(out, generate(model, steps=2, attention_mask=mask, num_beams=2))
+
+
 def test_a_pipeline_with_a_streamer(model, capsys):
     tokenizer = tiny_tokenizer()
     pipeline = transformers.pipeline("text-generation", model, tokenizer=tokenizer)
@@ -108,7 +146,7 @@ def test_a_prompt_of_embeddings(model):
     ],
 )
 def test_what_a_graph_cannot_do_runs_eagerly_and_status_says_why(tmp_path, options, reason):
-    model = load(tmp_path, options={"attn_implementation": "eager"})
+    model = load(tmp_path, options={"attn_implementation": "eager"} if HAS_ATTENTION_INTERFACE else {})
     out = check_eager(model, reason, prompt=PROMPT[:1], steps=3, **options)
     assert reason in next(each.reason for each in compat_patches.status() if each.id == "transformers.fast-generate")
     for name in ("hidden_states", "attentions"):

@@ -1,5 +1,6 @@
 """Whatever happens to a model between calls or during one, it behaves as it would without a graph."""
 
+import functools
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -9,11 +10,22 @@ import torch
 import transformers
 
 from compat_patches.engine import messages
+from compat_patches.engine.messages import latest_note
 from compat_patches.patches.transformers.generation import call, step, tracing
 from tests.loading.checkpoints import DEVICE
 from tests.patches.libraries import upstream
 
-from .runs import PROMPT, assert_same_logits, check_eager, check_fast, counting_replays, eager_run, generate, load
+from .runs import (
+    PROMPT,
+    assert_same_logits,
+    check_eager,
+    check_fast,
+    counting_replays,
+    eager_run,
+    generate,
+    load,
+    needs_transformers,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -99,12 +111,41 @@ def test_an_unmerged_lora_and_its_toggles(model, route):
     plain = generate(model, steps=2)
     model = peft.get_peft_model(model, config).eval()
     adapted = check_fast(model)
+    assert route == "general" or latest_note("fusion").endswith("2 attention layers, 14 LoRA layers")
     assert (adapted.logits[0] - plain.logits[0]).abs().max() > 0.1
     with model.disable_adapter():
         assert_same_logits(check_fast(model, steps=2), plain)
     model.add_adapter("other", config)
     model.set_adapter("other")
     check_fast(model.eval(), steps=2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "fused"),
+    [
+        ({"target_modules": ["q_proj", "v_proj"]}, "4 LoRA layers"),
+        ({"target_modules": r".*_proj", "rank_pattern": {"k_proj": 4}, "use_rslora": True}, "14 LoRA layers"),
+        pytest.param(
+            {"target_modules": ["q_proj"], "lora_bias": True}, "2 attention layers", marks=needs_transformers("4.57")
+        ),
+    ],
+)
+def test_a_lora_with_a_twist_is_fused_rightly_or_not_at_all(model, settings, fused):
+    peft = upstream("peft")
+    check_fast(peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False, **settings)).eval(), steps=3)
+    assert latest_note("fusion").endswith(fused)
+
+
+def test_a_step_begun_on_a_wrong_guess_is_run_again(model, monkeypatch):
+    prepare = type(model).prepare_inputs_for_generation
+
+    @functools.wraps(prepare)
+    def with_another_token(*args, **kwargs):
+        inputs = prepare(*args, **kwargs)
+        return {**inputs, "input_ids": inputs["input_ids"] // 2}
+
+    monkeypatch.setattr(type(model), "prepare_inputs_for_generation", with_another_token)
+    check_fast(model)
 
 
 def test_ctrl_c_leaves_the_cache_and_the_model_usable(model):

@@ -6,7 +6,7 @@ import transformers
 from compat_patches.engine.messages import latest_note
 from tests.conftest import GPUS
 
-from .runs import check_fast, load
+from .runs import HAS_ATTENTION_INTERFACE, check_eager, check_fast, load
 
 IS_V5 = transformers.__version__ >= "5"
 WINDOW = {"sliding_window": 12}  # which the text outgrows at its second step
@@ -46,6 +46,7 @@ FAMILIES = {
     "gpt-neox": ("gpt_neox", {}, (0, 0, 0)),
 }
 ALSO_GENERAL_ON_THE_CPU = ("llama", "dynamic-rotary", "gemma3")
+EAGER_BEFORE_4_48 = {"gemma2-caps": "its cache is a HybridCache", "phi3-longrope": "reads a value on the host"}
 
 
 @pytest.mark.parametrize("case", FAMILIES)
@@ -54,6 +55,10 @@ def test_a_family_gets_the_eager_logits(tmp_path, case, route):
         pytest.skip("the interpreter is slow, and the fused route runs all of the general one's code")
     family, settings, fused = FAMILIES[case]
     options = {"attn_implementation": "eager"} if family == "gemma2" else {}  # sdpa ignores the cap
-    check_fast(load(tmp_path, family, options=options, **settings))
+    model = load(tmp_path, family, options=options, **settings)
+    if case in EAGER_BEFORE_4_48 and not HAS_ATTENTION_INTERFACE:
+        check_eager(model, EAGER_BEFORE_4_48[case])
+        return
+    check_fast(model)
     if route == "fused":
         assert latest_note("fusion") == "the last graph fused {} norms, {} MLPs, {} attention layers".format(*fused)

@@ -53,6 +53,7 @@ def test_from_quantized(tmp_path, library):
     check_fast(library().load(tmp_path))
 
 
+@needs_transformers("4.48")  # before, LLaVA counts its image tokens on the host in every step
 def test_a_vision_models_text_steps(tmp_path):
     text = tiny.tiny_model("llama").config
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}

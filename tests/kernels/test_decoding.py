@@ -6,6 +6,7 @@ import torch
 from compat_patches.kernels.device import gpu_info
 from compat_patches.kernels.triton.activation import gated_activation
 from compat_patches.kernels.triton.attention import NO_WINDOW, KvBuffer, KvTable, Prologue, Scores, decode_attention
+from compat_patches.kernels.triton.low_rank import Adapter, add_adapters, can_add
 from compat_patches.kernels.triton.merged import MergedLinear
 from compat_patches.kernels.triton.norm import RmsNorm
 from tests.conftest import GPUS
@@ -125,3 +126,25 @@ def test_layers_of_different_widths_share_a_launch(method, rows, device):
     x = torch.randn(rows, 1, 256, device=device).half()
     exact = torch.cat([x.double() @ weight.dense + bias for weight, bias in zip(weights, biases)], -1)
     assert relative_error(MergedLinear(list(map(packed, weights, biases)))(x), exact) < 8e-4
+
+
+@pytest.mark.parametrize(
+    ("k", "rank", "columns", "dtype"),
+    [
+        (256, 16, [(0, 200), (200, 64), (264, 56)], torch.float32),
+        (4104, 3, [(0, 64), (256, 64)], torch.float16),
+        (64, 8, [(64, 256)], torch.float32),
+    ],
+)
+def test_adapters_are_added_to_their_own_columns(k, rank, columns, dtype, device):
+    x, base = torch.randn(2, 1, k, device=device).half(), torch.randn(2, 1, 320, device=device).half()
+    exact, adapters = base.double(), []
+    for first, width in columns:
+        a, b = (
+            (torch.randn(rank, k, device=device) / k**0.5).to(dtype),
+            torch.randn(width, rank, device=device).to(dtype),
+        )
+        exact[..., first : first + width] += 0.7 * x.double() @ a.double().T @ b.double().T
+        adapters.append(Adapter(a, b, 0.7, first))
+    assert can_add(adapters, rows=2) and not can_add([*adapters[:1], adapters[0]._replace(scale=1)], rows=2)
+    assert relative_error(add_adapters(x, base, adapters), exact) < 8e-4

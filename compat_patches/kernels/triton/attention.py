@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from ...formats.bit_fields import ceil_div
 from ..device import GpuInfo
 from .constexprs import launch_options, power_of_two
 from .jit.attention import decode_attention_kernel
-from .launcher import CompiledKernel, device_for
+from .launcher import device_for, kernel_variant
 from .memory import readable
 from .norm import RmsNorm
 
@@ -85,8 +84,6 @@ def decode_attention(
     device = device_for(q.device)
     constants = attention_constexprs(kv_heads, heads // kv_heads, dk, dv, q.dtype, scores, prologue, device.gpu)
     constants.update(Q_STRIDE=q.stride(0), K_STRIDE=k.stride(0), V_STRIDE=v.stride(0))
-    pointers = (*[q.dtype] * 4, torch.float32, q.dtype, *(tensor.dtype for tensor in extras))
-    kernel = _kernel(q.device, pointers, tuple(constants.items()))
 
     blocks = ceil_div(heads // kv_heads, constants["BLOCK_H"])
     programs = sequences * kv_heads * blocks
@@ -95,7 +92,8 @@ def decode_attention(
     out = q.new_empty(sequences, heads, dv)
     tensors = (q, k, v, out, device.scratch(q, floats), table.numbers.view(q.dtype), *extras)
     rotary_stride = cos.shape[-1] if prologue.rotary and len(cos) > 1 else 0
-    device.launch(kernel, (sequences * kv_heads, blocks, splits), tensors, (_HEADER + _ENTRY * layer, rotary_stride))
+    kernel, grid = kernel_variant(decode_attention_kernel, tensors, constants), (sequences * kv_heads, blocks, splits)
+    device.launch(kernel, grid, tensors, (_HEADER + _ENTRY * layer, rotary_stride))
     return out
 
 
@@ -134,8 +132,3 @@ def _readable_by_sequence(heads: Tensor) -> Tensor:
     if heads[0].is_contiguous() and heads.data_ptr() % 16 == 0:
         return heads
     return heads.clone(memory_format=torch.contiguous_format)
-
-
-@functools.cache
-def _kernel(device: torch.device, pointers: tuple[torch.dtype, ...], constants: tuple[Any, ...]) -> CompiledKernel:
-    return CompiledKernel(decode_attention_kernel, pointers, dict(constants))

@@ -26,6 +26,7 @@ LARGEST_KEPT_SCRATCH = 1 << 20  # floats; beyond this, the kernel takes far long
 _Launcher = Callable[[tuple[int, ...], tuple[float, ...]], None]  # of the grid and stream, and the kernel's arguments
 
 _kept_scratch: dict[tuple[int, int], Tensor] = {}
+_variants: dict[tuple[Any, ...], CompiledKernel] = {}
 
 
 class CompiledKernel:
@@ -60,6 +61,14 @@ class CompiledKernel:
         """A launch that takes only the addresses of the first two tensors. It keeps the addresses of the other ones."""
         run, place, rest = self._run, (*grid, stream), (*map(Tensor.data_ptr, tensors), *numbers)
         return None if run is None else lambda first, second: run(place, (first, second, *rest))
+
+
+def kernel_variant(kernel: Any, tensors: Sequence[Tensor], constexprs: dict[str, Any]) -> CompiledKernel:
+    """The variant for these tensors' device and dtypes. Looking it up is too slow for anything but a capture."""
+    key = (kernel.fn, tensors[0].device, *(tensor.dtype for tensor in tensors), *constexprs.items())
+    if key not in _variants:
+        _variants[key] = CompiledKernel(kernel, [tensor.dtype for tensor in tensors], constexprs)
+    return _variants[key]
 
 
 def _private_launcher(compiled: Any, release: tuple[int, int], constants: tuple[Any, ...]) -> _Launcher | None:

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..device import GpuInfo
 from .constexprs import launch_options, power_of_two
 from .jit.norm import rms_norm_kernel
-from .launcher import CompiledKernel, device_for
+from .launcher import device_for, kernel_variant
 from .memory import readable
 
 
@@ -32,9 +30,10 @@ class RmsNorm(NamedTuple):
     def _run(self, x: Tensor, delta: Tensor | None) -> tuple[Tensor, Tensor]:
         width, out = len(self.weight), x.new_empty(x.shape)
         total = x if delta is None else x.new_empty(x.shape)
-        kernel = _kernel(width, self.eps, self.offset, x.dtype, self.weight.dtype, x.device)
         tensors = (x, x if delta is None else delta, readable(self.weight), total, out)
-        device_for(x.device).launch(kernel, (x.numel() // width, 1, 1), tensors, (int(delta is not None),))
+        device = device_for(x.device)
+        kernel = kernel_variant(rms_norm_kernel, tensors, norm_constexprs(width, self.eps, self.offset, device.gpu))
+        device.launch(kernel, (x.numel() // width, 1, 1), tensors, (int(delta is not None),))
         return total, out
 
 
@@ -42,11 +41,3 @@ def norm_constexprs(width: int, eps: float, offset: float, gpu: GpuInfo) -> dict
     block = power_of_two(width)
     warps = min(max(block // 256, 1), 16)  # a thread takes 16 bytes, so the row arrives in one round of loads
     return {"N": width, "EPS": eps, "OFFSET": offset, "BLOCK_N": block, **launch_options(warps, gpu.has_pdl)}
-
-
-@functools.cache
-def _kernel(
-    width: int, eps: float, offset: float, dtype: torch.dtype, weight_type: torch.dtype, device: torch.device
-) -> CompiledKernel:
-    constants = norm_constexprs(width, eps, offset, device_for(device).gpu)
-    return CompiledKernel(rms_norm_kernel, (dtype, dtype, weight_type, dtype, dtype), constants)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import copy
 import inspect
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -62,15 +63,18 @@ class LentCache:
         """False once anyone else has changed the cache, as an eager step does."""
         return cache is self.cache and bool(self._views) and all(map(operator.is_, self._held(), self._views))
 
-    def make_room(self, tables: dict[torch.device, KvTable], mask: Tensor | None, tokens_left: int) -> bool:
-        """Sees that the tables point at room for one more token. Returns whether anything had to be done."""
+    def has_room(self, tables: dict[torch.device, KvTable]) -> bool:
+        """Whether the tables point at room for one more token."""
+        return self._tables is tables and self.position < self._end
+
+    def make_room(self, tables: dict[torch.device, KvTable], mask: Tensor | None, tokens_left: int) -> None:
         chunk = getattr(self._config, "attention_chunk_size", None)
         if chunk and self.position >= chunk:
             raise Uncapturable("its text is longer than one chunk of its chunked attention")
-        if self._tables is tables and self.position < self._end:
-            return False
+        if self.has_room(tables):
+            return
         room = min(max(_LEAST_ROOM, self.position // 8), max(tokens_left, 0) + 1)
-        self._tables, self._end, self._views = None, self.position + room, []
+        self._tables, self._end, self._views = None, min(self.position + room, chunk or sys.maxsize), []
         for number, layer in self.attending.items():  # one at a time, so that the cache never exists twice
             kept = layer.keys.shape[2]
             keys, values = (_with_room(tensor, room) for tensor in (layer.keys, layer.values))
@@ -86,7 +90,6 @@ class LentCache:
                 {n: each for n, each in self._buffers.items() if each.keys.device == device}, unpadded, self.position
             )
         self._tables, self._views = tables, self._held()
-        return True
 
     def advance(self) -> None:
         """Shows the cache the token that a step has appended."""

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
+from transformers import StoppingCriteriaList
 
 from compat_patches.engine.messages import note, warn_once
 from compat_patches.layers.binding import Transient
@@ -50,6 +52,19 @@ class Graphs(Transient):
             self._kept = [*self._kept, (key, found)][-_MOST_GRAPHS:]
 
 
+class _WatchedCriteria(StoppingCriteriaList):
+    """The loop asks its stopping criteria as soon as it has chosen a token, and then waits for their answer."""
+
+    def __init__(self, criteria: Any, on_new_token: Callable[[Tensor], None]) -> None:
+        super().__init__(criteria)
+        self._criteria, self._on_new_token = criteria, on_new_token
+
+    def __call__(self, text: Any, *args: Any, **kwargs: Any) -> Any:
+        verdict = self._criteria(text, *args, **kwargs)
+        self._on_new_token(text)
+        return verdict
+
+
 class GenerateCall:
     """Stands in for the model inside transformers' loop, and differs from it only in how it runs a decoding step."""
 
@@ -66,14 +81,9 @@ class GenerateCall:
         self._is_eager, self._failed_proofs, self._may_capture = False, 0, True
 
         # The user's own code may change the model between two steps. transformers' does not.
-        callbacks = [
-            *loop_arguments["logits_processor"],
-            *loop_arguments["stopping_criteria"],
-            loop_arguments.get("streamer"),
-        ]
-        self._checks_each_step = any(
-            c is not None and not type(c).__module__.startswith("transformers.") for c in callbacks
-        )
+        callbacks = [*loop_arguments["logits_processor"], *loop_arguments["stopping_criteria"]]
+        self._has_own_streamer = _is_users(loop_arguments.get("streamer"))
+        self._checks_each_step = self._has_own_streamer or any(map(_is_users, callbacks))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
@@ -87,8 +97,20 @@ class GenerateCall:
             with suppress(torch.cuda.OutOfMemoryError):  # the cache is right without this, only larger
                 self._cache.hand_back()
 
+    def stopping_criteria(self) -> Any:
+        """For the loop. A streamer is called after them, so with one of the user's own, no step may begin there."""
+        criteria = self._arguments["stopping_criteria"]
+        return criteria if self._has_own_streamer else _WatchedCriteria(criteria, self._run_ahead)
+
+    def _run_ahead(self, text: Tensor) -> None:
+        step, cache, is_last = self._step, self._cache, text.shape[1] >= self._arguments["generation_config"].max_length
+        if step and cache and not is_last and step.state.is_alive() and cache.still_lends(cache.cache):
+            step.run_ahead(text[:, -1:], cache)
+
     def __call__(self, **inputs: Any) -> Any:
         self._tokens_left -= 1
+        if self._step is not None:
+            self._step.catch_up(inputs)
         if self._awaits_prompt or self._is_eager:
             self._awaits_prompt = False
             return self._model(**inputs)
@@ -162,6 +184,7 @@ class GenerateCall:
 
     def _put_step_back(self) -> None:
         if self._step is not None:
+            self._step.catch_up(None)
             self._graphs.keep(self._step.key, self._step)
             self._step = None
 
@@ -169,3 +192,7 @@ class GenerateCall:
         self._put_step_back()
         self._is_eager, self._cache = True, None
         note("generate", f"generate ran eagerly, because {reason}")
+
+
+def _is_users(callback: object) -> bool:
+    return callback is not None and not type(callback).__module__.startswith("transformers.")

@@ -19,6 +19,7 @@ _OTHER_LOOPS = {"_beam_search": "beam search", "_assisted_decoding": "assisted d
 def install(module: ModuleType, editor: Editor) -> None:
     offer_kernels(editor)
     editor.remark = lambda: latest_note("generate")
+    editor.wrap("GenerationMixin.generate", _with_unplanned_attention)
     editor.wrap("GenerationMixin._sample", _with_fast_steps, _PARAMETERS)
     for method, name in _OTHER_LOOPS.items():
         if hasattr(module.GenerationMixin, method):
@@ -31,6 +32,18 @@ def enable_fusion(module: ModuleType, editor: Editor) -> None:
     editor.of(switches).add("fuse", True)
 
 
+def _with_unplanned_attention(generate: Function) -> Function:
+    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _has_packed_layers(self):
+            return generate(self, *args, **kwargs)
+        from .unplanned_attention import unplanned_attention
+
+        with unplanned_attention():
+            return generate(self, *args, **kwargs)
+
+    return run
+
+
 def _with_fast_steps(loop: Function) -> Function:
     installation = object()  # any change of the variables installs the patches anew, and so retires the graphs
 
@@ -39,8 +52,10 @@ def _with_fast_steps(loop: Function) -> Function:
             return loop(self, *args, **kwargs)
         from .call import GenerateCall
 
-        with GenerateCall(self, bound(loop, self, *args, **kwargs).arguments, installation) as stand_in:
-            return loop(stand_in, *args, **kwargs)
+        call = bound(loop, self, *args, **kwargs)
+        with GenerateCall(self, dict(call.arguments), installation) as stand_in:
+            call.arguments.update(self=stand_in, stopping_criteria=stand_in.stopping_criteria())
+            return loop(*call.args, **call.kwargs)
 
     return sample
 

@@ -14,7 +14,7 @@ from transformers import PretrainedConfig
 
 from compat_patches.engine.messages import note
 from compat_patches.kernels.triton.attention import KvTable
-from compat_patches.passes import graphs
+from compat_patches.passes import graphs, player
 from compat_patches.passes.model_state import ModelState
 from compat_patches.passes.shadow import modules_outside_experts
 from compat_patches.passes.supervisor import Uncapturable
@@ -26,6 +26,7 @@ from .tracing import Tracer
 
 # How far rounding alone takes the logits of two right computations apart, with room to spare.
 _TOLERANCE = {torch.float32: 2e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+_POSITIONS = ("position_ids", "cache_position")
 _one_capture_at_a_time = threading.RLock()
 
 
@@ -42,6 +43,7 @@ class Step:
         if "position_ids" not in inputs.tensors:
             raise Uncapturable("the model is given no position_ids")
         self.key, self._most_positions = inputs.key, sys.maxsize
+        self._is_ahead = self._guessed_right = False
         # What a graph keeps must be writable outside inference mode. Autocast's copies of weights would not last.
         is_autocast, autocast_type = torch.is_autocast_enabled(), torch.get_autocast_dtype("cuda")
         uncached = torch.autocast("cuda", autocast_type, cache_enabled=False) if is_autocast else nullcontext()
@@ -54,9 +56,33 @@ class Step:
 
     def replay(self, inputs: StepInputs, cache: LentCache, tokens_left: int) -> None:
         """Starts the step on the GPU. Until `commit`, the cache is as it was."""
-        self._load(inputs, cache, tokens_left)
-        for action in self._actions:
-            action()
+        is_done, self._guessed_right = self._guessed_right and cache.has_room(self._tables), False
+        if not is_done:
+            self._load(inputs, cache, tokens_left)
+            self._player.start()
+            self._player.join()
+
+    def run_ahead(self, tokens: Tensor, cache: LentCache) -> None:
+        """Starts the next step on a guess of its inputs, so that the GPU works while the loop prepares them.
+
+        `catch_up` must follow before anything else touches the cache.
+        """
+        if self._may_run_ahead and cache.has_room(self._tables) and cache.position < self._most_positions:
+            self._inputs["input_ids"].copy_(tokens)
+            for name in self._inputs.keys() & _POSITIONS:
+                self._inputs[name].add_(1)
+            self._is_ahead = True
+            self._player.start()
+
+    def catch_up(self, given: dict[str, Any] | None) -> None:
+        """Takes the inputs that the loop has chosen, if any. After a right guess, `replay` has nothing to start."""
+        self._guessed_right = False
+        if self._is_ahead:
+            if given is not None:
+                is_right = all(_is_same(guess, given.get(name)) for name, guess in self._inputs.items())
+                self._guessed_right = self._may_run_ahead = is_right
+            self._player.join()
+            self._is_ahead = False
 
     def commit(self, inputs: StepInputs, cache: LentCache) -> Any:
         """The model's output. Its logits are overwritten by the next replay; transformers' loop copies them first."""
@@ -83,7 +109,7 @@ class Step:
         with graphs.Recorder(devices) as recorder:
             output = tracer.run(arguments, inputs.cache_name, recorder)
 
-        self._actions, self._output_class = recorder.actions, type(output)
+        self._player, self._output_class = player.Player(recorder.actions, devices), type(output)
         self._fields = {name: value for name, value in output.items() if isinstance(value, Tensor)}
         self._cache_fields = [name for name, value in output.items() if value is tracer.cache]
         if others := output.keys() - {*self._fields, *self._cache_fields}:
@@ -92,15 +118,16 @@ class Step:
         if tracer.fusion:
             note("fusion", tracer.fusion.summary())
         eager_modules = [module for rotary in tracer.rotaries if rotary.runs_eagerly for module in rotary.modules]
+        self._may_run_ahead = not eager_modules  # which keep state, so a step too many would show
         self.state = state_of(model, tracer.supervisor.tensors_used, eager_modules)
 
     def _load(self, inputs: StepInputs, cache: LentCache, tokens_left: int) -> None:
         if cache.position >= self._most_positions:
             raise Uncapturable("its text has outgrown its table of rotary positions")
-        if cache.make_room(self._tables, inputs.mask, tokens_left):
-            self._load_states(cache)
+        cache.make_room(self._tables, inputs.mask, tokens_left)
         for name, tensor in self._inputs.items():
             tensor.copy_(inputs.tensors[name])
+        self._load_states(cache)
 
     def _load_states(self, cache: LentCache) -> None:
         if self._states:
@@ -111,6 +138,10 @@ def state_of(model: nn.Module, tensors_used: Collection[int] = (), unwatched: Co
     modules = [module for _, module in modules_outside_experts(model) if module not in unwatched]
     configs = {id(c): c for module in modules if isinstance(c := vars(module).get("config"), PretrainedConfig)}
     return ModelState(modules, configs.values(), tensors_used)
+
+
+def _is_same(guess: Tensor, given: object) -> bool:
+    return isinstance(given, Tensor) and torch.equal(guess, given.to(guess.device))
 
 
 def _relative_error(got: Tensor, want: Tensor) -> float:

@@ -24,6 +24,7 @@ from .attention import IMPLEMENTATION, Interception
 from .caches import LentCache, states_of
 from .fusion import Fusion
 from .rotary import SharedRotary
+from .unplanned_attention import TORCHS_ATTENTION
 
 _NO_PROLOGUE = Prologue()
 
@@ -37,7 +38,7 @@ class Tracer:
         self._lent, self._tables, self._attended = lent, tables, set[int]()
         implementation = model.config.get_text_config()._attn_implementation
         self._interception = Interception(self._attend, implementation)
-        self.supervisor = Supervisor(devices, {nn.functional.scaled_dot_product_attention: self._interception.sdpa})
+        self.supervisor = Supervisor(devices, {TORCHS_ATTENTION: self._interception.sdpa})
         self.rotaries: list[SharedRotary] = []
         self.fusion = Fusion(self._attend, implementation) if hasattr(switches, "fuse") else None
         self.cache = lent.duplicate(lambda keys: None)

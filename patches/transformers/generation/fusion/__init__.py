@@ -1,4 +1,4 @@
-"""The fused route: gives the norms, MLPs and attention of a shadow our kernels as their `forward`.
+"""The fused route: gives the norms, MLPs, attention and LoRA of a shadow our kernels as their `forward`.
 
 A module is recognised by what it computes, not by its class. Its own code is run on the CPU, with stubs for its layers
 and with values large enough to meet any clamp. It is fused only if it gives just what the kernels would.
@@ -17,6 +17,7 @@ from compat_patches.kernels.triton.merged import MergedLinear
 from compat_patches.kernels.triton.weight_table import NotGroupable
 
 from .attention import Attend, fused_attention
+from .lora import base_and_adapter, fused_lora, with_adapters
 from .mlp import fused_mlp
 from .norm import Residuals, fused_norm
 
@@ -30,6 +31,7 @@ class Fusion:
             "norms": lambda module: fused_norm(module, self.residuals),
             "MLPs": lambda module: fused_mlp(module, self._side_by_side),
             "attention layers": lambda module: fused_attention(module, self._side_by_side, attend, implementation),
+            "LoRA layers": fused_lora,
         }
 
     def fuse(self, shadow: nn.Module) -> None:
@@ -41,7 +43,8 @@ class Fusion:
                 return
 
     def summary(self) -> str:
-        return "the last graph fused " + ", ".join(f"{self._counts[kind]} {kind}" for kind in self._fusers)
+        kinds = [kind for kind in self._fusers if self._counts[kind] or kind != "LoRA layers"]
+        return "the last graph fused " + ", ".join(f"{self._counts[kind]} {kind}" for kind in kinds)
 
     def _side_by_side(self, layers: Sequence[Any]) -> Callable[[Tensor], Tensor]:
         """A function that gives the layers' outputs for one input, in one launch if their weights allow."""
@@ -49,7 +52,8 @@ class Fusion:
         def one_by_one(x: Tensor) -> Tensor:
             return layers[0](x) if len(layers) == 1 else torch.cat([layer(x) for layer in layers], -1)
 
-        weights = [layer.packed_weight() for layer in layers if hasattr(type(layer), "packed_weight")]
+        bases, adapters = zip(*map(base_and_adapter, layers))
+        weights = [base.packed_weight() for base in bases if hasattr(type(base), "packed_weight")]
         if len(layers) == 1 or len(weights) < len(layers):
             return one_by_one
         try:
@@ -57,4 +61,8 @@ class Fusion:
         except NotGroupable:
             return one_by_one
         self.merged.append(merged)
-        return lambda x: one_by_one(x) if (out := merged(x)) is None else out
+
+        def of_bases(x: Tensor) -> Tensor:
+            return torch.cat([base(x) for base in bases], -1) if (out := merged(x)) is None else out
+
+        return with_adapters(of_bases, adapters, [weight.layout.out_features for weight in weights], one_by_one)

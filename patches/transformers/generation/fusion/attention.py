@@ -16,6 +16,7 @@ from compat_patches.passes.supervisor import Supervisor
 
 from ..attention import Interception
 from ..inputs import CACHE_NAMES
+from ..unplanned_attention import TORCHS_ATTENTION
 from .norm import FusedNorm
 from .probing import SideBySide, Stub, agree, giving, is_on_one_device, noise, outcome_of, with_stubs
 
@@ -105,7 +106,7 @@ class FusedAttention:
             **dict.fromkeys(CACHE_NAMES, cache),
         )
         arguments = {name: value for name, value in offered.items() if name in self._signature.parameters}
-        with interception.registered(), Supervisor([], {nn.functional.scaled_dot_product_attention: interception.sdpa}):
+        with interception.registered(), Supervisor([], {TORCHS_ATTENTION: interception.sdpa}):
             returned = with_stubs(self._module, **stubs)(**arguments)
 
         ((got_q, got_k, got_v, layer, scores),) = calls

@@ -35,8 +35,10 @@ def giving(output: Tensor) -> Stub:
 
 
 def with_stubs(module: nn.Module, **stubs: nn.Module) -> nn.Module:
-    copy = bare_copy(module)
-    copy._modules.update(stubs)
+    """A stub also takes the place of its child under any second name."""
+    copy, children = bare_copy(module), module._modules
+    replaced = {children[name]: stub for name, stub in stubs.items()}
+    copy._modules.update({name: replaced[child] for name, child in children.items() if child in replaced})
     return copy
 
 
