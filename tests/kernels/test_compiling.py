@@ -31,9 +31,9 @@ def compile_for(sm, kernel, layout, dtype, variant):
     hqq = isinstance(layout, HqqLayout)
     pointers = dict.fromkeys(("x", "out", "scales", "bias", "results", "topk_weights", "gate_up"), dtype)
     pointers |= dict.fromkeys(("q", "k", "v", "table", "cos", "sin", "q_weight", "k_weight", "sinks"), dtype)
-    pointers |= dict.fromkeys(("delta", "weight", "total"), dtype)
+    pointers |= dict.fromkeys(("delta", "weight", "total", "values"), dtype)
     pointers |= dict.fromkeys(("h", "a0", "a1", "a2", "b0", "b1", "b2"), "fp32")
-    pointers |= {"scratch": "fp32", "g_idx": "i32", "topk_ids": "i64", "routing": "i32"}
+    pointers |= {"scratch": "fp32", "g_idx": "i32", "topk_ids": "i64", "routing": "i32", "indices": "i64"}
     pointers |= {"qweight": "u8" if hqq and layout.bits != 3 else "i32", "zeros": dtype if hqq else "i32"}
     constants = {name: variant[name] for name in kernel.arg_names if name in variant}
     signature = {name: f"*{pointers[name]}" if name in pointers else "i32" for name in kernel.arg_names}
@@ -65,17 +65,17 @@ def check_main_loop(compiled, card, variant):
 
 def decoding_jobs(card):
     """The widest heads, with every option."""
-    from compat_patches.kernels.triton import attention, low_rank, norm
+    from compat_patches.kernels.triton import attention, low_rank, norm, top_k
 
     head = torch.empty(256)
     prologue = attention.Prologue((norm.RmsNorm(head, 1e-6, 1.0),) * 2, (head, head))
-    variant = attention.attention_constexprs(
-        4, 4, 256, 256, torch.float16, attention.Scores(1, 2, head), prologue, card
-    )
+    q, v = (torch.empty(16, heads, 256, dtype=torch.float16) for heads in (16, 4))
+    variant = attention.attention_constexprs(q, v, attention.Scores(1, 2, head), prologue, card)
     yield attention.decode_attention_kernel, {**variant, "Q_STRIDE": 4096, "K_STRIDE": 1024, "V_STRIDE": 1024}
     yield norm.rms_norm_kernel, norm.norm_constexprs(4096, 1e-6, 0.0, card)
     yield low_rank.shrink_kernel, low_rank.shrink_constexprs(14336, 16, card)
     yield low_rank.expand_kernel, low_rank.expand_constexprs(16, 2.0, card)
+    yield top_k.top_k_kernel, top_k.top_k_constexprs(128, 8, card)
 
 
 def compile_all(sm):

@@ -9,6 +9,7 @@ from compat_patches.kernels.triton.attention import NO_WINDOW, KvBuffer, KvTable
 from compat_patches.kernels.triton.low_rank import Adapter, add_adapters, can_add
 from compat_patches.kernels.triton.merged import MergedLinear
 from compat_patches.kernels.triton.norm import RmsNorm
+from compat_patches.kernels.triton.top_k import top_k
 from tests.conftest import GPUS
 from tests.oracle import TOLERANCE, random_weight, relative_error
 
@@ -20,6 +21,7 @@ ATTENTION = {
     "first-token": {"past": 0},
     "splits": {"past": 300},
     "padded": {"batch": 2, "past": 300, "padding": 200},  # a whole split is padding
+    "many-sequences": {"batch": 9, "kv_heads": 4, "past": 300 if GPUS else 3},
     "window": {"past": 300, "window": 150},
     "window-that-dropped-tokens": {"past": 300, "window": 40, "first_kept": 250},
     "no-groups": {"kv_heads": 3, "group": 1},
@@ -148,3 +150,15 @@ def test_adapters_are_added_to_their_own_columns(k, rank, columns, dtype, device
         adapters.append(Adapter(a, b, 0.7, first))
     assert can_add(adapters, rows=2) and not can_add([*adapters[:1], adapters[0]._replace(scale=1)], rows=2)
     assert relative_error(add_adapters(x, base, adapters), exact) < 8e-4
+
+
+@pytest.mark.parametrize(
+    ("width", "k", "dtype"), [(128, 8, torch.float32), (60, 4, torch.float16), (2, 2, torch.float32)]
+)
+def test_top_k_is_a_stable_sort_with_nan_on_top(width, k, dtype, device):
+    x = torch.randn(4, width, device=device).to(dtype)
+    x[1], x[2], x[3, 1] = x[1].round() + 5, -x[2].abs(), -torch.nan
+    x[2, 0] = -torch.inf
+    values, indices = x.cpu().sort(descending=True, stable=True)
+    got = [each.cpu() for each in top_k(x, k)]
+    torch.testing.assert_close(got, [values[:, :k], indices[:, :k]], rtol=0, atol=0, equal_nan=True)

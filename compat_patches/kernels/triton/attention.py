@@ -76,13 +76,13 @@ def decode_attention(
 ) -> Tensor:
     """Takes [sequences, heads, width] tensors, appends k and v to the layer's cache, and returns such a tensor."""
     q, k, v = map(_readable_by_sequence, (q, k, v))
-    (sequences, heads, dk), (_, kv_heads, dv) = q.shape, v.shape
+    (sequences, heads, _), (_, kv_heads, dv) = q.shape, v.shape
     cos, sin = map(readable, prologue.rotary or (q[0, 0], q[0, 0]))
     weights = [readable(norm.weight) for norm in prologue.norms] if prologue.norms else [q, q]
     extras = (cos, sin, *weights, q if scores.sinks is None else readable(scores.sinks))
 
     device = device_for(q.device)
-    constants = attention_constexprs(kv_heads, heads // kv_heads, dk, dv, q.dtype, scores, prologue, device.gpu)
+    constants = attention_constexprs(q, v, scores, prologue, device.gpu)
     constants.update(Q_STRIDE=q.stride(0), K_STRIDE=k.stride(0), V_STRIDE=v.stride(0))
 
     blocks = ceil_div(heads // kv_heads, constants["BLOCK_H"])
@@ -97,13 +97,15 @@ def decode_attention(
     return out
 
 
-def attention_constexprs(
-    kv_heads: int, group: int, dk: int, dv: int, dtype: torch.dtype, scores: Scores, prologue: Prologue, gpu: GpuInfo
-) -> dict[str, Any]:
+def attention_constexprs(q: Tensor, v: Tensor, scores: Scores, prologue: Prologue, gpu: GpuInfo) -> dict[str, Any]:
+    (sequences, heads, dk), (_, kv_heads, dv) = q.shape, v.shape
+    group = heads // kv_heads
     block_dk, block_dv = max(power_of_two(dk), 16), max(power_of_two(dv), 16)
-    # A step's keys and values take up to 32 KB of shared memory. Before Ampere the products are slower, and need more.
-    is_old = gpu.capability < (8, 0)
-    block_t = min(max((8 << 10 if is_old else 32 << 10) // ((block_dk + block_dv) * dtype.itemsize), 16), 64)
+    # A turn of the loop holds BLOCK_T keys and values in shared memory. Before Ampere, its products need more of that.
+    # Few sequences fill the card only if they are split finely. Many gain from longer turns, where there is room.
+    is_old, is_long = gpu.capability < (8, 0), gpu.capability[0] == 9 and sequences * kv_heads > 32
+    most_bytes, most_tokens = (8 << 10, 64) if is_old else (64 << 10, 128) if is_long else (32 << 10, 64)
+    block_t = min(max(most_bytes // ((block_dk + block_dv) * q.element_size()), 16), most_tokens)
     norm = prologue.norms[0] if prologue.norms else None
     return {
         "KV_HEADS": kv_heads,
@@ -121,9 +123,9 @@ def attention_constexprs(
         "BLOCK_DK": block_dk,
         "BLOCK_DV": block_dv,
         "BLOCK_T": 1 << block_t.bit_length() - 1,
-        "SHORTEST": 128,  # tokens that a split needs to repay the merge
+        "SHORTEST": most_tokens,  # tokens that a split needs to repay the merge
         "MOST_SPLITS": _MOST_SPLITS,
-        **launch_options(4, gpu.has_pdl, stages=1 if is_old else 2),
+        **launch_options(4 if is_old else 8, gpu.has_pdl, stages=1 if is_old else 2),
     }
 
 

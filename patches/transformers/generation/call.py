@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from transformers import StoppingCriteriaList
 from compat_patches.engine.messages import note, warn_once
 from compat_patches.layers.binding import Transient
 from compat_patches.passes.model_state import ModelState, has_global_hooks
+from compat_patches.passes.shadow import modules_outside_experts
 from compat_patches.passes.supervisor import Uncapturable
 
 from .caches import LentCache
@@ -87,6 +88,12 @@ class GenerateCall:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
+
+    def _optimize_model_for_decode(self) -> Any:
+        """transformers 5 switches its dense experts' kernel here. With thousands of packed ones, that takes 0.1 s."""
+        tensors = [each for _, module in modules_outside_experts(self._model) for each in module._parameters.values()]
+        has_dense_experts = any(each is not None and each.dim() == 3 for each in tensors)
+        return self._model._optimize_model_for_decode() if has_dense_experts else nullcontext()
 
     def __enter__(self) -> GenerateCall:
         return self

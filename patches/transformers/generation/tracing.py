@@ -23,6 +23,7 @@ from . import switches
 from .attention import IMPLEMENTATION, Interception
 from .caches import LentCache, states_of
 from .fusion import Fusion
+from .fusion.routing import FUSED_FUNCTIONS
 from .rotary import SharedRotary
 from .unplanned_attention import TORCHS_ATTENTION
 
@@ -38,9 +39,10 @@ class Tracer:
         self._lent, self._tables, self._attended = lent, tables, set[int]()
         implementation = model.config.get_text_config()._attn_implementation
         self._interception = Interception(self._attend, implementation)
-        self.supervisor = Supervisor(devices, {TORCHS_ATTENTION: self._interception.sdpa})
         self.rotaries: list[SharedRotary] = []
         self.fusion = Fusion(self._attend, implementation) if hasattr(switches, "fuse") else None
+        replacements = {TORCHS_ATTENTION: self._interception.sdpa, **(FUSED_FUNCTIONS if self.fusion else {})}
+        self.supervisor = Supervisor(devices, replacements)
         self.cache = lent.duplicate(lambda keys: None)
         self._configs: dict[int, Any] = {}
         self._shadow = shadow_of(model, self._replace, moves_inputs=len(devices) > 1)
