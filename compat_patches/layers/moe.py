@@ -22,7 +22,7 @@ from ..formats import PackedWeight
 from ..kernels import triton
 from ..kernels.triton.weight_table import NotGroupable, WeightTable, weight_table
 from .binding import BINDING, Transient
-from .snapshot import Snapshot, call_slots, tensor_slots
+from .snapshot import Snapshot, call_slots, outline_of, tensor_slots
 from .tracing import is_capturing, is_eager
 
 _SILU = ("SiLU", "SiLUActivation")  # torch's and transformers'
@@ -35,6 +35,7 @@ class ExpertsBinding(Transient):
         _, *modules = experts.modules()
         slots = chain(call_slots(experts), *map(call_slots, modules), *map(tensor_slots, modules))
         self.snapshot = Snapshot([experts, *modules], slots)
+        self._outline = outline_of([experts, *modules])
         self.declined = ""  # why the last call was left to the loop over the experts
         # A graph holds only a table's address, and we cannot tell when it dies. So these last as long as the block.
         self._captured: list[object] = previous._captured if previous else []
@@ -45,6 +46,15 @@ class ExpertsBinding(Transient):
             self._tables = _tables(experts, modules)
         except NotGroupable as reason:
             self._tables = str(reason)
+
+    def is_current(self, experts: nn.Module, x: Tensor) -> bool:
+        """The whole check outlasts a single token's work, so that gets a quick one. Any prompt gets the whole."""
+        if x.numel() > x.shape[-1] or self.obstacle:
+            return self.snapshot.is_current()
+        if self._outline.is_current():
+            return self.snapshot.is_alive()
+        self._outline = outline_of(list(experts.modules()))
+        return self.snapshot.is_current()
 
     @property
     def obstacle(self) -> str | None:
@@ -103,7 +113,7 @@ def grouped_runner(experts: nn.Module, x: Tensor, top_k: int, router_tensors: It
         return None
     binding: ExpertsBinding | None = vars(experts).get(BINDING)
     with torch._C.DisableTorchFunction():  # or a mode would be told of each tensor's address
-        is_current = binding is not None and binding.snapshot.is_current()
+        is_current = binding is not None and binding.is_current(experts, x)
     if binding is None or not is_current:
         if is_capturing(x):
             note("experts", "a block of experts was captured before its first call, which makes its table of addresses")

@@ -5,9 +5,11 @@ from __future__ import annotations
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, repeat
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 # A dictionary of a module, a key in it, and the function that sums up the value there.
 Slot = tuple[dict[str, Any], str, Callable[[Any], Any]]
@@ -72,6 +74,23 @@ def call_slots(module: nn.Module) -> Iterator[Slot]:
     yield attributes, "forward", id
     if module._modules:
         yield attributes, "_modules", _child_ids
+
+
+def outline_of(modules: list[nn.Module]) -> Snapshot:
+    """A snapshot that is read in a third of the time of one of all the modules' slots. It looks into no tensor.
+
+    So it misses a write into g_idx, and a new `.data` for as long as something keeps the old memory alive.
+    """
+    tables: list[dict[str, Any]] = [t for m in modules for t in (m._modules, m._buffers, m._parameters) if t]
+    return Snapshot(modules, [({"outline": (tables, list(map(vars, modules)))}, "outline", _read_outline)])
+
+
+def _read_outline(outline: tuple[list[dict[str, Any]], list[dict[str, Any]]]) -> tuple[object, ...]:
+    tables, attributes = outline
+    held = list(map(id, chain.from_iterable(map(dict.values, tables))))
+    loads = list(map(dict.get, attributes, repeat(LOAD_COUNT)))
+    forwards = list(map(id, map(dict.get, attributes, repeat("forward"))))
+    return RemovableHandle.next_id, held, loads, forwards  # torch counts every hook that is added, anywhere
 
 
 def _child_ids(children: dict[str, nn.Module]) -> list[int]:
