@@ -2,73 +2,109 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..formats import Layout, PackedWeight
-from ..layers.linear import QuantizedLinear, pack_in_place
+from ..formats import PackedWeight
+from ..formats.storage import Storage
+from ..layers.linear import PackedModule, QuantizedLinear, pack_in_place
+from ..layers.repacking import RepackingLinear, repack_in_place
 from ..layers.scaled_activation import ScaledActivation
 from .dialects import Scheme
+from .files import Checkpoint, first_of
+
+_SPARE = ("weight", "g_idx")  # some tools leave these beside a packed weight that has no use for them
 
 
-def pack_layers(model: nn.Module, tensors: Mapping[str, Tensor], names: dict[str, str], scheme: Scheme) -> list[str]:
-    """`names` maps the checkpoint's keys to the model's. Returns the paths of the new modules.
+class PackedLayer(NamedTuple):
+    path: str  # in the model
+    key: str  # in the checkpoint
+    module: PackedModule
+    storage: Storage
+    tensors: dict[str, Tensor]  # the checkpoint's, for each of the module's placeholders
 
-    Their tensors are placeholders, for the caller to load. A tensor that finds no layer is left for `check_fit`.
+
+def pack_layers(
+    model: nn.Module, checkpoint: Checkpoint, names: dict[str, str], scheme: Scheme, refuse: Callable[[str], None]
+) -> list[PackedLayer]:
+    """`names` maps the checkpoint's keys to the model's. `refuse` is told of each layer that cannot be read.
+
+    The new modules' tensors are placeholders. A tensor that finds no layer is left for `faults_of_fit`.
     """
-    modules, paths, qweight = dict(model.named_modules()), [], scheme.format.tensor_names["qweight"]
-    for key, name in names.items():
-        stored, _, kind = key.rpartition(".")
-        path = name.rpartition(".")[0]
-        if path not in modules:
-            continue
-        if kind == qweight:
-            packed = _packed(modules[path], stored, tensors, scheme)
-        elif kind == "scales" and f"{stored}.{qweight}" not in tensors and not modules[path].state_dict():
-            packed = ScaledActivation(modules[path], _placeholder(tensors[key]))
-        else:
-            continue
+    modules, layers, qweight = dict(model.named_modules()), [], scheme.tensor_names["qweight"]
+
+    def place(path: str, module: nn.Module) -> None:
         parent, _, child = path.rpartition(".")
-        setattr(modules[parent], child, packed)
-        paths.append(path)
-    return paths
+        setattr(modules[parent], child, module)
+
+    for key, tensors in checkpoint.packed_layers.items():
+        path = names.get(f"{key}.{qweight}", "").rpartition(".")[0]
+        if path and path in modules:
+            try:
+                layers.append(_packed(modules[path], path, key, tensors, scheme))
+                place(path, layers[-1].module)
+            except ValueError as error:
+                refuse(str(error))
+    for key, name in names.items():
+        path, _, kind = name.rpartition(".")
+        is_beside_weight = kind != "scales" or key.rpartition(".")[0] in checkpoint.packed_layers
+        if not is_beside_weight and path in modules and not modules[path].state_dict():
+            place(path, ScaledActivation(modules[path], _placeholder(checkpoint.tensors[key])))
+    return layers
 
 
-def _packed(dense: Any, stored: str, tensors: Mapping[str, Tensor], scheme: Scheme) -> nn.Module:
+def checked_storage(
+    key: str, in_features: int, out_features: int, tensors: dict[str, Tensor], scheme: Scheme
+) -> Storage:
+    """Raises ValueError unless these are all the tensors of such a layer."""
+    storage = scheme.storage(key, in_features, out_features, tensors)
+    g_idx = scheme.tensor_names.get("g_idx", "")
+    for name, spec in storage.specs().items():
+        if name not in tensors and (not spec.optional or scheme.has_act_order(key)):
+            raise ValueError(f"{key}.{name} is missing from the checkpoint, and {key} cannot be read without it")
+    try:
+        storage.check(tensors)
+        if g_idx in tensors and g_idx in storage.specs():
+            PackedWeight(storage.layout, *[tensors[g_idx]] * 4).is_act_order()  # which reads g_idx alone
+    except ValueError as error:
+        raise ValueError(f"the config contradicts the tensors: in {key}, {error}") from None
+    return storage
+
+
+def _packed(dense: Any, path: str, key: str, tensors: dict[str, Tensor], scheme: Scheme) -> PackedLayer:
     matrix, kind = dense._parameters.get("weight"), type(dense).__name__
     if matrix is None or matrix.dim() != 2 or isinstance(dense, nn.Embedding):
-        raise ValueError(f"{stored} is packed in the checkpoint, but is a {kind} in the model, not a linear layer")
-    layout = scheme.layout(stored, *(matrix.shape if kind == "Conv1D" else reversed(matrix.shape)))
-    found = _stored_tensors(stored, layout, tensors, scheme)
-    weight = PackedWeight(layout, **{field: _placeholder(tensor) for field, tensor in found.items()})
-    if not kind.endswith(("Linear", "Conv1D")):
-        pack_in_place(dense, weight)
-        return dense  # type: ignore[no-any-return]
-    bias = tensors.get(f"{stored}.bias")
-    if bias is not None or dense.bias is not None:
-        weight = weight._replace(bias=matrix.new_empty(layout.out_features, device="meta"))
-    return QuantizedLinear(weight, bias_is_zero=dense.bias is None and bias is not None and not bias.any())
+        raise ValueError(f"{key} is packed in the checkpoint, but is a {kind} in the model, not a linear layer")
+    in_features, out_features = matrix.shape if kind == "Conv1D" else reversed(matrix.shape)
+    storage = checked_storage(key, in_features, out_features, tensors, scheme)
+    known = {*storage.specs(), *storage.records()}
+    if unknown := tensors.keys() - {*known, "bias", *_SPARE, *dense._parameters, *dense._buffers}:
+        raise ValueError(f"{key} has tensors that its format does not: {first_of(unknown)}")
 
+    held = {name: tensor for name, tensor in tensors.items() if name in known}
+    placeholders = {name: _placeholder(tensor) for name, tensor in held.items()}
+    if not kind.endswith(("Linear", "Conv1D")):  # it keeps its class, and its bias if it has one
+        if storage.repacks:
+            repack_in_place(dense, storage, placeholders)
+        else:
+            pack_in_place(dense, storage.read(placeholders))
+        return PackedLayer(path, key, dense, storage, held)
 
-def _stored_tensors(stored: str, layout: Layout, tensors: Mapping[str, Tensor], scheme: Scheme) -> dict[str, Tensor]:
-    """One layer's tensors, by their field of `PackedWeight`, once they are known to fit the layout."""
-    found = {}
-    for field, spec in layout.tensor_specs().items():
-        key = f"{stored}.{layout.tensor_names[field]}"
-        if key in tensors:
-            found[field] = tensors[key]
-        elif not spec.optional or scheme.requires(field):
-            raise ValueError(f"{key} is missing from the checkpoint, and {stored} cannot be read without it")
-    weight = PackedWeight(layout, **found)
-    try:
-        weight.check()
-        weight.is_act_order()
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"the config contradicts the tensors: in {stored}, {error}") from None
-    return found
+    bias, placeholder = tensors.get("bias"), None
+    if bias is not None:
+        held["bias"], placeholder = bias.to(matrix.dtype), matrix.new_empty(out_features, device="meta")
+    elif dense.bias is not None:
+        raise ValueError(f"the checkpoint lacks these weights, which would be left random: {key}.bias")
+    is_zero = dense.bias is None and bias is not None and not bias.is_meta and not bias.any()
+    module: PackedModule
+    if storage.repacks:
+        module = RepackingLinear(storage, placeholders, placeholder, is_zero)
+    else:
+        module = QuantizedLinear(storage.read(placeholders)._replace(bias=placeholder), is_zero)
+    return PackedLayer(path, key, module, storage, held)
 
 
 def _placeholder(tensor: Tensor) -> Tensor:

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import json
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ..formats import FORMATS
+from .dialects import DIALECTS
 
-_PACKED_WEIGHTS = tuple({f".{format.tensor_names['qweight']}" for format in FORMATS.values()})
+_PACKED_WEIGHTS = tuple({f".{dialect.tensor_names['qweight']}" for dialect in DIALECTS.values()})
+_SHARD = re.compile(r"-\d+-of-\d+\.(safetensors|bin)$")
+_LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclass(frozen=True)
@@ -22,9 +26,7 @@ class Source:
 
     name: str | None
     options: Mapping[str, Any]
-    fetch: Callable[
-        [str, str], str | None
-    ]  # from the name and a file's, to a local path; None if there is no such file
+    fetch: Callable[[str, str], str | None]  # from the name and a file's to a local path, if there is such a file
     load_pickle: Callable[[str], dict[str, Tensor]]  # whether a pickle may be opened is for the caller to say
 
     def find(self, file: str) -> Path | None:
@@ -45,6 +47,21 @@ class Source:
             raise OSError(f"{path} does not hold a JSON object")
         return content
 
+    def read_tensors(self, file: str) -> dict[str, Tensor] | None:
+        """None if there is no such file."""
+        if (path := self.find(file)) is None:
+            return None
+        try:
+            return load_file(path) if path.suffix == ".safetensors" else self.load_pickle(str(path))
+        except Exception as error:
+            raise OSError(_why_unreadable(path, error)) from error
+
+    def local_files(self, pattern: str) -> list[Path]:
+        return list(Path(str(self.name), self.options.get("subfolder") or "").glob(pattern))
+
+    def renamed(self, name: object) -> Source:
+        return replace(self, name=str(name))
+
     def base_model(self) -> Source:
         """The source of the model that this adapter was trained on, or this one if it is no adapter's."""
         adapter = {} if self.read_json("config.json") else self.read_json("adapter_config.json")
@@ -61,57 +78,68 @@ class Source:
             files += [f"{base}{variant}.{kind}", f"{base}.{kind}.index{variant}.json"]
         if not variant:
             files += [f"{base}.{kind}{index}" for base in base_names for kind in kinds for index in ("", ".index.json")]
-            local = [
-                path.name for path in Path(str(self.name), self.options.get("subfolder") or "").glob("*.safetensors")
-            ]
-            files += local if len(local) == 1 and "safetensors" in kinds else []
+            local = [path.name for path in self.local_files("*.safetensors")]
+            is_whole = len(local) == 1 and (not _SHARD.search(local[0]) or "-of-00001." in local[0])
+            files += local if is_whole and "safetensors" in kinds else []
         return list(dict.fromkeys(files))
 
 
-class Checkpoint(NamedTuple):
+@dataclass(frozen=True)
+class Checkpoint:
     """`entry` is the weights' file or their index. The tensors are memory maps, which cost nothing until read."""
 
     entry: str
     tensors: Mapping[str, Tensor]
 
-    def packed_layers(self) -> list[str]:
-        """Packed words are integers. A dense model is free to call a tensor of floats `qweight`."""
-        floats = {key for key, tensor in self.tensors.items() if tensor.is_floating_point() and not key.endswith(".s")}
-        return packed_layers(key for key in self.tensors if key not in floats)
+    @functools.cached_property
+    def packed_layers(self) -> dict[str, dict[str, Tensor]]:
+        """Each one's tensors. Packed words are integers: a dense model is free to call a tensor of floats `qweight`."""
+        words = (key for key, tensor in self.tensors.items() if key.endswith(".s") or not tensor.is_floating_point())
+        layers: dict[str, dict[str, Tensor]] = {layer: {} for layer in packed_layers(words)}
+        for key, tensor in self.tensors.items():
+            layer, _, name = key.rpartition(".")
+            if layer in layers:
+                layers[layer][name] = tensor
+        return layers
 
 
-def open_checkpoint(source: Source, base_names: Iterable[str]) -> Checkpoint:
+def open_checkpoint(source: Source, base_names: Iterable[str], entry: str | None = None) -> Checkpoint:
+    """Without an `entry`, takes the first of the usual names that is there."""
     if source.options.get("state_dict") is not None:
         return Checkpoint("", source.options["state_dict"])
-    candidates = source.weight_files(base_names)
-    for entry in candidates:
-        if path := source.find(entry):
-            tensors = _read_shards(source, entry) if entry.endswith(".json") else _read_tensors(source, path)
-            return Checkpoint(entry, tensors)
+    candidates = [entry] if entry else source.weight_files(base_names)
+    for file in candidates:
+        tensors = _read_shards(source, file) if file.endswith(".json") else source.read_tensors(file)
+        if tensors is not None:
+            return Checkpoint(file, tensors)
+    if shards := [path.name for path in source.local_files("*-of-*") if _SHARD.search(path.name)]:
+        raise OSError(f"{source.name} has the shard {first_of(shards)}, but not the index that lists all the shards.")
     raise OSError(f"{source.name} has no weights. It has none of {', '.join(candidates)}.")
 
 
-def _read_shards(source: Source, index: str) -> dict[str, Tensor]:
+def _read_shards(source: Source, index: str) -> dict[str, Tensor] | None:
+    if source.find(index) is None:
+        return None
     shard_of = source.read_json(index).get("weight_map")
     if not shard_of:
         raise OSError(f"{index} of {source.name} has no weight_map.")
     tensors: dict[str, Tensor] = {}
     for shard in sorted(set(shard_of.values())):
-        path = source.find(shard)
-        if path is None:
+        found = source.read_tensors(shard)
+        if found is None:
             held = [key for key in shard_of if shard_of[key] == shard]
             raise OSError(f"The shard {shard} is missing from {source.name}. It should hold {first_of(held)}.")
-        tensors.update(_read_tensors(source, path))
+        tensors.update(found)
     if absent := [key for key in shard_of if key not in tensors]:
         raise OSError(f"{index} of {source.name} lists tensors that its shards lack: {first_of(absent)}.")
     return tensors
 
 
-def _read_tensors(source: Source, path: Path) -> dict[str, Tensor]:
-    try:
-        return load_file(path) if path.suffix == ".safetensors" else source.load_pickle(str(path))
-    except Exception as error:
-        raise OSError(f"Cannot read {path}, which may be truncated or damaged: {error}") from error
+def _why_unreadable(path: Path, error: Exception) -> str:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            return f"{path} is a Git LFS pointer, not the file that it stands for. Run `git lfs pull` in its folder."
+    return f"Cannot read {path}, which may be truncated or damaged: {error}"
 
 
 def packed_layers(keys: Iterable[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from types import ModuleType
 from typing import Any
 
@@ -11,12 +12,13 @@ from compat_patches.editor import Editor, Function
 
 from .._shared.quantizing.refusals import require_finite, require_other_folder, require_packable
 from .block_layers import block_layers, is_packed
+from .loading import checking_checkpoint
 
 
 def install(module: ModuleType, editor: Editor) -> None:
     editor.wrap("BaseGPTQForCausalLM.quantize", _checking_input, ("self", "examples"))
     editor.wrap("BaseGPTQForCausalLM.save_quantized", _checking_result, ("self", "save_dir"))
-    editor.wrap("BaseGPTQForCausalLM.from_quantized", _checking_loaded)
+    editor.wrap("BaseGPTQForCausalLM.from_quantized", functools.partial(checking_checkpoint, module))
 
 
 def _checking_input(original: Function) -> Function:
@@ -64,20 +66,6 @@ def _checking_result(original: Function) -> Function:
         return original(self, save_dir, *args, **kwargs)
 
     return save_quantized
-
-
-def _checking_loaded(original: Function) -> Function:
-    """Upstream loads what it finds. A packed layer that it does not find keeps its scales of zero."""
-
-    def from_quantized(*args: Any, **kwargs: Any) -> Any:
-        wrapper = original(*args, **kwargs)
-        for number, name, layer in block_layers(wrapper):
-            scales = getattr(layer, "scales", None)
-            if scales is not None and not scales.is_meta and not scales.any():
-                raise ValueError(f"The checkpoint has no quantized weights for {name} in layer {number}.")
-        return wrapper
-
-    return from_quantized
 
 
 def _listed_dense_layers(wrapper: Any) -> list[tuple[int, str, Any]]:

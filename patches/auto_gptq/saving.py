@@ -1,10 +1,11 @@
-"""What `save_quantized` writes is read rightly by transformers 4 and 5."""
+"""What `save_quantized` writes is read rightly by transformers 4 and 5, and a save that fails loses nothing."""
 
 from __future__ import annotations
 
 from types import ModuleType
 from typing import Any
 
+from compat_patches.checkpoints.saving import replacing_model
 from compat_patches.editor import Editor, Function
 
 from .._shared.quantizing.saved_config import add_older_names, editing_config
@@ -17,11 +18,13 @@ def install(module: ModuleType, editor: Editor) -> None:
 
 def _for_transformers_4_and_5(original: Function) -> Function:
     def save_quantized(self: Any, save_dir: str, *args: Any, **kwargs: Any) -> None:
-        original(self, save_dir, *args, **kwargs)
         packed = {name: is_packed(layer) for _, name, layer in block_layers(self)}
-        with editing_config(save_dir) as settings:
-            add_older_names(settings)
-            if not all(packed.values()):  # without this list, other loaders take a router to be quantized too
-                settings["quantization_config"]["modules_in_block_to_quantize"] = [list(filter(packed.get, packed))]
+        with replacing_model(save_dir) as staged:
+            original(self, str(staged), *args, **kwargs)
+            with editing_config(staged) as settings:
+                add_older_names(settings)
+                if not all(packed.values()):  # without this list, other loaders take a router to be quantized too
+                    settings["quantization_config"]["modules_in_block_to_quantize"] = [list(filter(packed.get, packed))]
+        self.quantize_config.model_name_or_path = save_dir
 
     return save_quantized

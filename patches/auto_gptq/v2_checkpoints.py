@@ -45,7 +45,7 @@ def _noticing_v2(original: Function) -> Function:
 
 def _is_v2_checkpoint(name: Any, options: dict[str, Any]) -> bool:
     source = source_for(name, options)
-    return declares_v2(settings_beside(source)) or declares_v2(declared_in(source.read_json("config.json")))
+    return any(map(declares_v2, [*settings_beside(source).values(), declared_in(source.read_json("config.json"))]))
 
 
 def _marking_layers(original: Function) -> Function:

@@ -34,7 +34,7 @@ PATCHES = (
         fixes={
             _QUANTIZER: "checks:before_quantizing",
             "awq.utils.calib_data": "checks:of_calibration_data",
-            _MODEL: "checks:before_saving",
+            _MODEL: "checks:before_saving_and_loading",
         },
         probe=".probes.awq_scripts:checks",
         errors=("expected a non-empty list of Tensors", "must be a multiple of group_size"),

@@ -1,4 +1,4 @@
-"""Refuses a quantization that cannot end well before it starts, and a damaged model before it is saved."""
+"""Refuses a quantization that cannot end well before it starts, and a damaged model before it is saved or used."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from torch import nn
 
 from compat_patches.editor import Editor, Function
 
+from .._shared.library_checks import check_before_loading
 from .._shared.quantizing.refusals import require_finite, require_other_folder, require_packable
-from .._shared.scoped import bound
+from .._shared.scoped import bound, substituted
 
 _NEVER_CLIPPED = ("q_", "k_", "query", "key", "Wqkv")
 
@@ -24,7 +25,21 @@ def of_calibration_data(module: ModuleType, editor: Editor) -> None:
     editor.wrap("get_calib_dataset", _requiring_a_block, ("data",))
 
 
-def before_saving(module: ModuleType, editor: Editor) -> None:
+def before_saving_and_loading(module: ModuleType, editor: Editor) -> None:
+    def loader(original: Function) -> Function:
+        load = module.load_checkpoint_and_dispatch
+
+        def check_and_load(model: Any, checkpoint: str, **options: Any) -> Any:
+            check_before_loading(model, checkpoint, "awq")
+            return load(model, checkpoint=checkpoint, **options)
+
+        def from_quantized(*args: Any, **kwargs: Any) -> Any:
+            with substituted(module, load_checkpoint_and_dispatch=check_and_load):
+                return original(*args, **kwargs)
+
+        return from_quantized
+
+    editor.wrap("BaseAWQForCausalLM.from_quantized", loader)
     editor.wrap("BaseAWQForCausalLM.save_quantized", _checking_result, ("self", "save_dir"))
 
 

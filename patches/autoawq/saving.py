@@ -1,11 +1,11 @@
-"""What `save_quantized` writes is read rightly by transformers 4 and 5."""
+"""What `save_quantized` writes is read rightly by transformers 4 and 5, and a save that fails loses nothing."""
 
 from __future__ import annotations
 
-import os
 from types import ModuleType
 from typing import Any
 
+from compat_patches.checkpoints.saving import replacing_model
 from compat_patches.editor import Editor, Function
 
 from .._shared.quantizing.saved_config import add_older_names, editing_config
@@ -20,12 +20,13 @@ def install(module: ModuleType, editor: Editor) -> None:
 def _for_transformers_4_and_5(original: Function) -> Function:
     def save_quantized(self: Any, save_dir: str, *args: Any, **kwargs: Any) -> None:
         tensors = _without_tied_head(self.model)
-        with substituted(self.model, state_dict=lambda: tensors):
-            original(self, os.fspath(save_dir), *args, **kwargs)
-        with editing_config(save_dir) as settings:
-            add_older_names(settings)
-            if not any(map(is_packed, self.model.modules())):  # `export_compatible=True`, before `pack()`
-                del settings["quantization_config"]
+        with replacing_model(save_dir) as staged:
+            with substituted(self.model, state_dict=lambda: tensors):
+                original(self, str(staged), *args, **kwargs)
+            with editing_config(staged) as settings:
+                add_older_names(settings)
+                if not any(map(is_packed, self.model.modules())):  # `export_compatible=True`, before `pack()`
+                    del settings["quantization_config"]
 
     return save_quantized
 

@@ -9,6 +9,8 @@ from compat_patches.editor import Editor, Function
 
 from .._shared.quantizing.saved_config import add_older_names
 
+_METHODS = ("awq", "gptq", "compressed-tensors", "auto-round", "hqq")
+
 
 def install(module: ModuleType, editor: Editor) -> None:
     editor.wrap("PretrainedConfig.from_dict", _translating, ("cls", "config_dict"))
@@ -18,7 +20,7 @@ def _translating(original: Function) -> Function:
     def from_dict(cls: type, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         quantization = config_dict.get("quantization_config")
         method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        if str(method).lower() in ("awq", "gptq"):
+        if str(method).lower() in _METHODS:
             config_dict = dict(config_dict)
             add_older_names(config_dict)
         return original(cls, config_dict, **kwargs)

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ...formats import AwqLayout, Layout
-from .scheme import Scheme
+from ...formats import AwqLayout
+from ...formats.storage import Storage
+from .qweight import QweightScheme
+from .scheme import LayerTensors
 
 
-class AwqScheme(Scheme):
-    method = "awq"
-    format = AwqLayout
+class AwqScheme(QweightScheme):
+    method, title = "awq", "AWQ"
     readable_packings = ("gemm", "exllama", "ipex")  # the last two repack as they load. On disk they are GEMM
 
     @staticmethod
@@ -19,12 +20,22 @@ class AwqScheme(Scheme):
         return "zero_point" in values or values.get("version") in ("gemm", "gemv")
 
     @property
-    def packing(self) -> str:
-        return "llm-awq" if self.values.get("backend") == "llm-awq" else self._first_of("version", "format")
+    def supported_bits(self) -> tuple[int, ...]:
+        return AwqLayout.supported_bits
 
-    def layout(self, layer: str, in_features: int, out_features: int) -> Layout:
-        bits, group_size = self._bits_and_group_size(layer, in_features)
-        return AwqLayout(bits, in_features, out_features, group_size)
+    @property
+    def packing(self) -> str:
+        if self.values.get("backend") == "llm-awq":
+            return "llm-awq"
+        return self._first_of("version", "format", "checkpoint_format")
+
+    @property
+    def writer(self) -> str:
+        return super().writer or "AutoAWQ, or a tool that writes as it does"
+
+    def storage(self, layer: str, in_features: int, out_features: int, tensors: LayerTensors) -> Storage:
+        own = self._settings_of(layer, in_features)
+        return Storage(AwqLayout(own["bits"], in_features, out_features, own["group_size"]))
 
     def says_dense(self, layer: str) -> bool:
         return any(part in layer for part in self.values.get("modules_to_not_convert") or ())

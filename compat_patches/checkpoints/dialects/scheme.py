@@ -2,64 +2,103 @@
 
 from __future__ import annotations
 
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, ClassVar
 
-from ...formats import Layout
+from torch import Tensor
+
+from ...formats.storage import Storage
+
+LayerTensors = Mapping[str, Tensor]  # by their names within the layer, such as `qweight`
+_UNKNOWN = "which is a setting that compat_patches does not know. If it does not change the arithmetic, remove it"
 
 
 class Scheme(ABC):
-    """One checkpoint's quantization settings. `values` is what its config.json should say."""
+    """One checkpoint's quantization settings. `values` is what its config.json should say.
+
+    Three questions decide who loads it, in this order: `out_of_scope`, `faults` and `unsupported`.
+    The other methods may assume that there are no faults.
+    """
 
     method: ClassVar[str]  # the `quant_method`
-    format: ClassVar[type[Layout]]
-    readable_packings: ClassVar[tuple[str, ...]]
+    title: ClassVar[str]
+    tensor_names: ClassVar[Mapping[str, str]]  # a field of `PackedWeight` -> what these checkpoints call it
 
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        self.values = {"bits": 4, "group_size": 128, **values, "quant_method": self.method}
+    def __init__(self, values: Mapping[str, Any], file_of: Mapping[str, str] | None = None) -> None:
+        """`file_of` names the file of each setting that does not come from config.json."""
+        self.values = {**values, "quant_method": self.method}
+        self._file_of = file_of or {}
 
     @staticmethod
-    @abstractmethod
     def recognises(values: Mapping[str, Any]) -> bool:
         """For the oldest files, which do not name their method."""
+        return False
+
+    def out_of_scope(self) -> str | None:
+        """Why this is no model of packed integer weights and float activations. It is then not ours to judge."""
+        return None
+
+    @abstractmethod
+    def faults(self) -> Iterator[str]:
+        """The settings that are malformed, or that would be ignored whichever loader ran."""
+
+    def unsupported(self) -> str | None:
+        """What we cannot read, though the method's own library may."""
+        return None
 
     @property
     @abstractmethod
     def packing(self) -> str:
         """The settings' own word for how the weights are stored."""
 
+    @property
     @abstractmethod
-    def layout(self, layer: str, in_features: int, out_features: int) -> Layout: ...
+    def writer(self) -> str:
+        """The tool that wrote the checkpoint, as far as the settings tell."""
 
     @abstractmethod
+    def storage(self, layer: str, in_features: int, out_features: int, tensors: LayerTensors) -> Storage: ...
+
+    def has_act_order(self, layer: str) -> bool:
+        """Whether the layer cannot be read without its `g_idx`."""
+        return False
+
     def says_dense(self, layer: str) -> bool:
-        """Whether the settings exempt this layer from quantization."""
+        """Whether the settings exempt this layer from quantization. Only transformers' loader goes by that."""
+        return False
 
-    def requires(self, field: str) -> bool:
-        """Whether a tensor that the format calls optional must be there all the same."""
+    def peculiarity(self, layer: str, tensors: LayerTensors) -> str | None:
+        """How the layer departs from what its settings say, so that a loader that trusts them would misread it."""
+        return None
+
+    @property
+    def cuts_gate_up_in_halves(self) -> bool:
+        """Whether `gate_proj` is the first half of a fused `gate_up_proj`, even if the model interleaves the two."""
         return False
 
     @property
     def base_names(self) -> list[str]:
         """What the tool may have called the weights' file, if not by transformers' names."""
-        return list(filter(None, [self.values.get("model_file_base_name")]))
+        return []
 
-    def unsupported(self) -> str | None:
-        if self.packing not in self.readable_packings:
-            return f"its {self.method.upper()} weights are packed for {self.packing.upper()}"
-        if self.values["bits"] not in self.format.supported_bits:
-            return f"its {self.method.upper()} weights have {self.values['bits']!r} bits"
-        return None
+    def _fault(self, path: str, value: object, complaint: str) -> str:
+        """`path` leads to the setting through any that it is nested in, with dots between."""
+        file = self._file_of.get(path.partition(".")[0], "config.json")
+        shown = repr(value) if len(repr(value)) < 60 else f"{value!r:.56} ..."
+        return f"{path} is {shown} in {file}, {complaint}"
 
-    def _first_of(self, *keys: str) -> str:
-        return str(next(filter(None, map(self.values.get, keys)), self.readable_packings[0]))
+    def _unknown(self, values: Mapping[str, Any], known: Collection[str], within: str = "") -> Iterator[str]:
+        """A setting that is null, false or empty turns nothing on, and a release's number is no setting."""
+        for key, value in values.items():
+            if value and key not in known and not key.startswith("_") and not key.endswith("_version"):
+                yield self._fault(within + key, value, _UNKNOWN)
 
-    def _bits_and_group_size(self, layer: str, in_features: int) -> tuple[int, int]:
-        rules = (self.values.get("dynamic") or {}).items()  # GPTQModel's settings for single layers
-        own: dict[str, Any] = next((rule for pattern, rule in rules if re.match(pattern.removeprefix("+:"), layer)), {})
-        bits, group_size = (own.get(key, self.values[key]) for key in ("bits", "group_size"))
-        if not isinstance(group_size, int) or (group_size < 1 and group_size != -1):
-            raise ValueError(f"group_size is {group_size!r}, but must be a positive whole number or -1")
-        return bits, in_features if group_size == -1 else min(group_size, in_features)
+    def _group_size_faults(self, path: str, size: object) -> Iterator[str]:
+        if type(size) is not int or (size < 1 and size != -1):
+            yield self._fault(path, size, "but must be a positive whole number or -1")
+
+
+def is_table(value: object) -> bool:
+    """Whether a setting maps names to sets of settings."""
+    return isinstance(value, Mapping) and all(isinstance(entry, Mapping) for entry in value.values())

@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ...formats import AwqLayout, GptqLayout, HqqLayout, Layout
+from ...formats import AwqLayout, FloatZerosLayout, GptqLayout, HqqLayout, Layout
 from ...formats.bit_fields import ceil_div
 from ..device import GpuInfo
 
@@ -167,7 +167,12 @@ class HqqTiling(Tiling):
         return tuple(tile._replace(stages=2) if cramped else tile for tile in tiles)
 
 
-_TILINGS: dict[type[Layout], type[Tiling]] = {AwqLayout: AwqTiling, GptqLayout: GptqTiling, HqqLayout: HqqTiling}
+_TILINGS: dict[type[Layout], type[Tiling]] = {
+    AwqLayout: AwqTiling,
+    GptqLayout: GptqTiling,
+    FloatZerosLayout: GptqTiling,
+    HqqLayout: HqqTiling,
+}
 
 
 def tiling_of(layout: Layout) -> Tiling:

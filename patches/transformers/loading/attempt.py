@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 
-from compat_patches.checkpoints.checks import check_complete, check_fit, check_was_dense
+from compat_patches.checkpoints.checks import faults_of_dense_load, faults_of_fit, faults_of_gaps, refuse
 from compat_patches.checkpoints.files import Checkpoint
 from compat_patches.editor import Function
 from compat_patches.passes.prepare import prepare
@@ -34,21 +35,18 @@ class Attempt:
         with setting(current_attempt, self):
             return load(**self.options)
 
-    def load_weights(self, model: Any, load: Function) -> Any:
+    def load_weights(self, load: Function, call: inspect.BoundArguments) -> Any:
         """Called in place of `_load_pretrained_model`, which is `load`."""
         if self._returned is not None:  # this time, an adapter's weights
-            return load()
-        self._before_weights(model)
-        self._returned = load()
-        self._after_weights(model)
+            return load(*call.args, **call.kwargs)
+        self._returned = self._load_weights(load, call)
         return self._returned
 
-    def _before_weights(self, model: Any) -> None:
-        pass
-
-    def _after_weights(self, model: Any) -> None:
-        outcome = release.read_outcome(self._returned)
-        check_was_dense(model, outcome.missing, outcome.unexpected)
+    def _load_weights(self, load: Function, call: inspect.BoundArguments) -> Any:
+        returned = load(*call.args, **call.kwargs)
+        outcome = release.read_outcome(returned)
+        refuse(*faults_of_dense_load(call.arguments["model"], outcome.missing, outcome.unexpected))
+        return returned
 
 
 class PackedAttempt(Attempt):
@@ -69,27 +67,26 @@ class PackedAttempt(Attempt):
             torch.set_default_dtype(default_dtype)  # transformers leaves it changed
             raise
         model = loaded[0] if isinstance(loaded, tuple) else loaded
-        check_complete(_unloaded(model, release.read_outcome(self._returned).missing))
+        refuse(*faults_of_gaps(_unloaded(model, release.read_outcome(self._returned).missing)))
         prepare(model)
         return loaded
 
-    def _before_weights(self, model: Any) -> None:
-        if self.quantizer is None:  # ours has made its layers to fit
-            names = names_in_model(model, self._checkpoint.tensors, self.options.get("key_mapping"))
-            check_fit(model, self._checkpoint, names)
-
-    def _after_weights(self, model: Any) -> None:
-        if self.quantizer is not None:
-            self.quantizer.finish(model, release.read_outcome(self._returned))
+    def _load_weights(self, load: Function, call: inspect.BoundArguments) -> Any:
+        if self.quantizer is not None:  # ours has made its layers to fit
+            return self.quantizer.load_weights(load, call)
+        model = call.arguments["model"]
+        names = names_in_model(model, self._checkpoint.tensors, self.options.get("key_mapping"))
+        refuse(*faults_of_fit(model, self._checkpoint, names))
+        return load(*call.args, **call.kwargs)
 
 
 def _unloaded(model: Any, missing: Any) -> list[str]:
     is_offloaded = {"cpu", "disk"} & set(map(str, getattr(model, "hf_device_map", {}).values()))
     empty = [] if is_offloaded else [name for name, parameter in model.named_parameters() if parameter.is_meta]
-    return [name for name in {*missing, *empty} if not _is_new_head(model, name)]
+    return [name for name in {*missing, *empty} if not is_new_head(model, name)]
 
 
-def _is_new_head(model: Any, name: str) -> bool:
+def is_new_head(model: Any, name: str) -> bool:
     """Whoever loads a language model as a classifier means to train the head, and transformers tells them to."""
     if model.can_generate() or type(model).__name__ in (model.config.architectures or ()):
         return False

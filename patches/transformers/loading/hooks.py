@@ -7,17 +7,20 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from transformers.quantizers import auto
 
+from compat_patches.checkpoints.saving import model_before_killed_save
 from compat_patches.editor import Editor, Function
 
 from ..._shared.scoped import bound
 from .attempt import current_attempt
 from .quantizer import PackedQuantizer
 from .route import describe_routes, route
+from .saving import saving_safely
 
 _KINDS = (".safetensors", ".safetensors.index.json", ".bin", ".bin.index.json")
 
@@ -26,6 +29,7 @@ def install(module: ModuleType, editor: Editor) -> None:
     editor.remark = describe_routes
     editor.wrap("PreTrainedModel.from_pretrained", _choosing_a_route, ("cls", "pretrained_model_name_or_path"))
     editor.wrap("PreTrainedModel._load_pretrained_model", _watching_weights)
+    editor.wrap("PreTrainedModel.save_pretrained", saving_safely, ("self", "save_directory"))
     editor.wrap("_add_variant", _naming_the_weights, ("weights_name",))
 
     choice = editor.of(auto)
@@ -39,16 +43,19 @@ def install(module: ModuleType, editor: Editor) -> None:
 
 def _choosing_a_route(original: Function) -> Function:
     def from_pretrained(cls: type, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
-        load = functools.partial(original, cls, pretrained_model_name_or_path, *args)
-        return route(load, pretrained_model_name_or_path, options)
+        name = pretrained_model_name_or_path
+        if name is not None and (kept := model_before_killed_save(Path(name, options.get("subfolder") or ""))):
+            name, options = str(kept), {**options, "subfolder": ""}
+        return route(functools.partial(original, cls, name, *args), name, options)
 
     return from_pretrained
 
 
 def _watching_weights(original: Function) -> Function:
     def load_pretrained_model(*args: Any, **kwargs: Any) -> Any:
-        attempt, load = current_attempt.get(), functools.partial(original, *args, **kwargs)
-        return attempt.load_weights(bound(original, *args, **kwargs).arguments["model"], load) if attempt else load()
+        if (attempt := current_attempt.get()) is None:
+            return original(*args, **kwargs)
+        return attempt.load_weights(original, bound(original, *args, **kwargs))
 
     return load_pretrained_model
 

@@ -1,32 +1,44 @@
-"""Our loader, as one of transformers' quantizers. transformers still reads the files and places the tensors."""
+"""Our loader, as one of transformers' quantizers. We fill the packed layers, and transformers places all the rest."""
 
 from __future__ import annotations
 
-import re
+import inspect
 from typing import Any
 
 import torch
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin, QuantizationMethod
 
-from compat_patches.checkpoints.build import pack_layers
-from compat_patches.checkpoints.checks import check_fit
+from compat_patches.checkpoints.checks import refuse
 from compat_patches.checkpoints.dialects import Scheme
 from compat_patches.checkpoints.files import Checkpoint
+from compat_patches.checkpoints.fill import Place, fill
+from compat_patches.editor import Function
 
-from ..._shared.unfuse import unfuse_experts
-from .names import names_in_model
 from .release import release
-from .upstream import LoadOutcome, is_at_least
+from .skeleton import has_packed_experts, make_skeleton
+from .upstream import is_at_least
 
-_IN_AN_EXPERT = re.compile(r"experts\.\d+\.\w+$")
+
+class OtherMethod(str):
+    """A `quant_method` that is no member of this release's `QuantizationMethod`."""
+
+    @property
+    def value(self) -> str:
+        return str(self)
+
+
+# transformers takes a model whose method is HQQ to have hqq's layers: it hooks them all, and `to` imports hqq.
+_NOT_HQQS_LAYERS = OtherMethod("packed-hqq")
 
 
 class PackedConfig(QuantizationConfigMixin):
     """Saves what was read. transformers' own classes need the old libraries, and drop what they do not know."""
 
     def __init__(self, **values: Any) -> None:
-        vars(self).update(values, quant_method=QuantizationMethod(values["quant_method"]))
+        members = {member.value: member for member in QuantizationMethod}
+        method = values["quant_method"]
+        vars(self).update(values, quant_method=members.get(method, OtherMethod(method)))
 
     def to_dict(self) -> dict[str, Any]:
         return {**super().to_dict(), "quant_method": self.quant_method.value}
@@ -45,12 +57,8 @@ class PackedQuantizer(HfQuantizer):
         # save_pretrained gives the weights' file transformers' name, which auto-gptq tries where none is set.
         renamed = dict.fromkeys({"model_file_base_name"} & scheme.values.keys())
         super().__init__(PackedConfig(**{**scheme.values, **renamed}), pre_quantized=True)
-        self.entry, self._scheme, self._checkpoint, self._key_mapping = (
-            checkpoint.entry,
-            scheme,
-            checkpoint,
-            key_mapping,
-        )
+        self.entry, self._method = checkpoint.entry, self.quantization_config.quant_method
+        self._scheme, self._checkpoint, self._key_mapping = scheme, checkpoint, key_mapping
 
     @property
     def is_compileable(self) -> bool:
@@ -73,31 +81,51 @@ class PackedQuantizer(HfQuantizer):
         """transformers would separate the experts of a few families, whether or not they are packed."""
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        checkpoint = self._checkpoint
-        has_experts = any(map(_IN_AN_EXPERT.search, checkpoint.packed_layers()))
-        if has_experts:
-            unfuse_experts(model)
+        if self._method == "hqq":
+            self.quantization_config.quant_method = model.quantization_method = _NOT_HQQS_LAYERS  # type: ignore[assignment]
         # Earlier releases forbid a break in the graph, as experts cause, and compile Gemma without being asked.
         is_hybrid = getattr(model.config, "cache_implementation", None) == "hybrid"
+        has_experts = has_packed_experts(self._checkpoint)
         self._may_compile = is_at_least("transformers", "4.56") or not (has_experts or is_hybrid)
-        names = names_in_model(model, checkpoint.tensors, self._key_mapping)
-        for path in pack_layers(model, checkpoint.tensors, names, self._scheme):
-            parent = model.get_submodule(path.rpartition(".")[0])
-            model.get_submodule(path)._is_hf_initialized = True
-            # Some families initialise a layer's `weight` from its parent.
-            parent._is_hf_initialized = not parent._non_persistent_buffers_set
-        check_fit(model, checkpoint, names)
-        self._stored = {name: checkpoint.tensors[key] for key, name in names.items()}
+        self._skeleton = make_skeleton(model, self._checkpoint, self._scheme, self._key_mapping)
+        refuse(*self._skeleton.faults)
         self._planned_dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
 
-    def finish(self, model: Any, outcome: LoadOutcome) -> None:
-        """Call when the tensors are placed, before accelerate takes them over."""
-        release.correct_dtypes(model, self._stored, self._planned_dtypes, outcome)
+    def load_weights(self, load: Function, call: inspect.BoundArguments) -> Any:
+        """Makes this call of `_load_pretrained_model`. Layers that stay on disk are left to it and to accelerate."""
+        model, device_map = call.arguments["model"], release.device_map_of(call) or {"": "cpu"}
+        names, layers, _ = self._skeleton
+        devices = [_device_of(f"{layer.path}.{next(iter(layer.tensors))}", device_map) for layer in layers]
+        has_gpu = any(str(device) not in ("cpu", "disk") for device in device_map.values())
+        places = {on: Place(torch.device(on), has_gpu and str(on) == "cpu") for on in set(devices) - {"disk"}}
+        ours = [(layer, places[device]) for layer, device in zip(layers, devices) if device in places]
+        with release.leaving_out([layer for layer, _ in ours], call):
+            returned = load(*call.args, **call.kwargs)
+        fill(ours)
+
+        outcome = release.read_outcome(returned)
+        packed = {f"{layer.path}.{name}" for layer in layers for name in layer.tensors if name != "bias"}
+        others = {name: self._checkpoint.tensors[key] for key, name in names.items() if name not in packed}
+        for name in packed & outcome.on_disk.keys():
+            if "safetensors_file" in outcome.on_disk[name]:
+                outcome.on_disk[name].pop("dtype", None)  # or it would be cast to the model's, packed words too
+        release.correct_dtypes(model, others, self._planned_dtypes, outcome)
         _tie_to_head(model, outcome.on_disk)
-        del self._scheme, self._checkpoint, self._stored, self._planned_dtypes
+        del self._scheme, self._checkpoint, self._skeleton, self._planned_dtypes
+        return returned
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        self.quantization_config.quant_method = self._method
         return model
+
+
+def _device_of(name: str, device_map: dict[str, Any]) -> Any:
+    path = name
+    while path and path not in device_map:
+        path = path.rpartition(".")[0]
+    if path not in device_map:
+        raise ValueError(f"device_map has no device for {name}")
+    return device_map[path]
 
 
 def _tie_to_head(model: Any, on_disk: dict[str, Any]) -> None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from importlib.util import find_spec
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,14 @@ from compat_patches.checkpoints.files import Checkpoint
 from compat_patches.engine.versions import installed_version
 
 _BLOCK = re.compile(r".*?\.\d+\.")  # the start of a key, up to its decoder layer's number
+_MOST_LAYERS = 4096  # of packed ones that it loads in reasonable time
+
+# The methods for which our loader is the default, and why.
+DRAWBACKS = {
+    "compressed-tensors": "that would expand the weights to dense",
+    "auto-round": "that needs auto-round, and runs the experts one by one",
+    "hqq": "that needs hqq, and on transformers 5 leaves the weights random",
+}
 
 
 class LoadOutcome(NamedTuple):
@@ -26,6 +35,8 @@ class LoadOutcome(NamedTuple):
 
 
 def missing_requirement(method: str) -> str | None:
+    if method in DRAWBACKS:
+        return _missing(method.replace("-", "_"))
     if is_at_least("transformers", "5"):
         return _missing("gptqmodel") or (_missing("optimum") if method == "gptq" else None)
     if method == "awq":
@@ -36,13 +47,29 @@ def missing_requirement(method: str) -> str | None:
     return _missing("optimum") or (None if find_spec("gptqmodel") else _missing("auto_gptq"))
 
 
+def asks_for_upstream(scheme: Scheme, declared: dict[str, Any], request: Any) -> str | None:
+    """`request` is the caller's `quantization_config`, whose `to_dict` leaves out the options for loading."""
+    asked = {**declared, **(request if isinstance(request, Mapping) else getattr(request, "__dict__", {}))}
+    if scheme.method not in DRAWBACKS:
+        return None
+    if asked.get("dequantize") or asked.get("run_compressed") is False:
+        return "quantization_config asks for dense weights"
+    if request is not None and asked.get("backend") not in (None, "auto", declared.get("backend")):
+        return f"quantization_config asks for the back end {asked['backend']}"
+    return None
+
+
 def misreading(scheme: Scheme, declared: dict[str, Any], checkpoint: Checkpoint) -> str | None:
     """How it would go wrong with this checkpoint. `declared` is the settings in config.json, which are all it reads."""
     if not declared or scheme.packing != type(scheme)(declared).packing:
         return "config.json does not have all the settings"
     if checkpoint.entry and not checkpoint.entry.startswith(("model.", "pytorch_model.")):
         return f"it does not look for {checkpoint.entry}"
-    blocks = {block[0] for layer in checkpoint.packed_layers() if (block := _BLOCK.match(layer))}
+    if len(checkpoint.packed_layers) > _MOST_LAYERS:
+        return f"it takes minutes for {len(checkpoint.packed_layers)} packed layers"
+    if peculiarity := next(filter(None, starmap(scheme.peculiarity, checkpoint.packed_layers.items())), None):
+        return peculiarity
+    blocks = {block[0] for layer in checkpoint.packed_layers if (block := _BLOCK.match(layer))}
     for key, tensor in checkpoint.tensors.items():
         layer, _, kind = key.rpartition(".")
         is_linear = kind == "weight" and tensor.dim() == 2 and (block := _BLOCK.match(key)) and block[0] in blocks
@@ -52,7 +79,7 @@ def misreading(scheme: Scheme, declared: dict[str, Any], checkpoint: Checkpoint)
 
 
 def _missing(module: str) -> str | None:
-    package = {"awq": "autoawq", "auto_gptq": "auto-gptq"}.get(module, module)
+    package = "autoawq" if module == "awq" else module.replace("_", "-")
     return None if find_spec(module) else f"it needs {package}"
 
 

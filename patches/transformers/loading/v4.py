@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -11,13 +12,29 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers import modeling_utils
 
+from compat_patches.checkpoints.build import PackedLayer
+
 from ..._shared.scoped import Overlay, substituted
+from . import v4_experts
 from .upstream import LoadOutcome, is_at_least
+from .withhold import withholding
+
+separate_experts = v4_experts.separate_experts
 
 
 def read_outcome(returned: tuple[Any, ...]) -> LoadOutcome:
     _, missing, unexpected, _, on_disk, _ = returned
-    return LoadOutcome(missing, unexpected, on_disk or {})
+    on_disk = on_disk or {}
+    # 4.46 misses a `weight_g_idx` that is there, since it takes it for the `weight_g` of a weight norm.
+    return LoadOutcome([name for name in missing if name not in on_disk], unexpected, on_disk)
+
+
+def device_map_of(call: inspect.BoundArguments) -> Any:
+    return call.arguments["device_map"]
+
+
+def leaving_out(layers: Sequence[PackedLayer], call: inspect.BoundArguments) -> AbstractContextManager[None]:
+    return withholding(layers, call, opens_files=False)
 
 
 def renamer(model: Any, key_mapping: dict[str, str] | None) -> Callable[[str], str]:
@@ -54,7 +71,7 @@ def _mark_loaded_modules(model: Any, state_dict_keys: Iterable[str]) -> dict[str
 
 
 def correct_dtypes(model: Any, stored: Mapping[str, Tensor], planned: Mapping[str, Any], outcome: LoadOutcome) -> None:
-    """transformers casts every float to the model's dtype, and on disk the packed words too. The kernels take any."""
+    """transformers casts every float to the model's dtype, AWQ's activation scales too, and on disk any tensor."""
     dtype = model.dtype
     for name, tensor in stored.items():
         if "safetensors_file" in outcome.on_disk.get(name, ()):

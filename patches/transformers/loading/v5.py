@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._shared.unfuse import upstream_conversions
+from compat_patches.checkpoints.build import PackedLayer
+from compat_patches.checkpoints.files import Checkpoint
+
+from ..._shared.unfuse import unfuse_experts, upstream_conversions
 from . import v4
 from .upstream import LoadOutcome
+from .withhold import withholding
+
+
+def separate_experts(model: Any, checkpoint: Checkpoint) -> None:
+    unfuse_experts(model)
 
 
 def read_outcome(returned: Any) -> LoadOutcome:
@@ -21,8 +31,28 @@ def read_outcome(returned: Any) -> LoadOutcome:
     return LoadOutcome(info.missing_keys, info.unexpected_keys, on_disk or {})
 
 
+def device_map_of(call: inspect.BoundArguments) -> Any:
+    return call.arguments["load_config"].device_map
+
+
+@contextmanager
+def leaving_out(layers: Sequence[PackedLayer], call: inspect.BoundArguments) -> Iterator[None]:
+    with withholding(layers, call, opens_files=True):
+        yield
+    # `save_pretrained` reverses only the renamings that the load was seen to use. Show it one key of each kind.
+    steps = call.arguments["load_config"].weight_mapping or []
+    if steps and hasattr(steps[0], "was_used"):
+        kinds = {re.sub(r"\d+", "", layer.key): f"{layer.key}.{next(iter(layer.tensors))}" for layer in layers}
+        list(map(_renaming_by(steps), kinds.values()))
+        call.arguments["model"]._weight_conversions = [step for step in steps if step.was_used()]
+
+
 def renamer(model: Any, key_mapping: dict[str, str] | None) -> Callable[[str], str]:
-    renamings = [step for step in upstream_conversions(model, key_mapping) if not hasattr(step, "operations")]
+    return _renaming_by(upstream_conversions(model, key_mapping))
+
+
+def _renaming_by(steps: list[Any]) -> Callable[[str], str]:
+    renamings = [step for step in steps if not hasattr(step, "operations")]
     return lambda key: functools.reduce(lambda name, step: step.rename_source_key(name)[0], renamings, key)
 
 

@@ -41,10 +41,10 @@ def unpack(
             qweight, scales, zeros, tile, start, N, K, GROUP_SIZE, SPAN, N_ALIGN, K_ALIGN, BLOCK_N, BLOCK_K, DTYPE,
             THREADS, STRIDE,
         )
-    elif FORMAT == "gptq":
+    elif FORMAT == "gptq" or FORMAT == "float-zeros":
         centred, scale = unpack_gptq(
             qweight, scales, zeros, g_idx, tile, start, N, K, groups, BITS, GROUP_SIZE, SPAN, ZERO_OFFSET, ACT_ORDER,
-            N_ALIGN, K_ALIGN, BLOCK_N, BLOCK_K, DTYPE, THREADS,
+            N_ALIGN, K_ALIGN, BLOCK_N, BLOCK_K, DTYPE, THREADS, FORMAT == "float-zeros",
         )
     else:
         centred, scale = unpack_hqq(

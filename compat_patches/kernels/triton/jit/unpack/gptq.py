@@ -1,9 +1,9 @@
-"""Unpacks a tile of GPTQ's layout: codes are a bit stream along K, zeros one along N."""
+"""Unpacks a tile of GPTQ's layout: codes are a bit stream along K, zeros one along N, or else floats."""
 
 import triton
 import triton.language as tl
 
-from ..half2 import pair_up, pick_bytes, subtract_zeros
+from ..half2 import from_floats, pair_up, pick_bytes, subtract, subtract_zeros
 from ..tile_ops import below, load_few, repeat_columns, words_in
 from .scales import group_of, load_groups, load_scales
 
@@ -42,11 +42,34 @@ def load_fields(
 
 
 @triton.jit
+def load_zeros(
+    zeros: tl.tensor, group: tl.tensor, live: tl.tensor, tile: tl.tensor, N: tl.tensor, BITS: tl.constexpr,
+    SPAN: tl.constexpr, ZERO_OFFSET: tl.constexpr, N_ALIGN: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    THREADS: tl.constexpr, unit: tl.constexpr,
+) -> tl.tensor:
+    """Packed zero points, as the pairs that `subtract_zeros` takes."""
+    stride = words_in(N, N_ALIGN, BITS)
+    zero_words, zero_shift = load_fields(
+        zeros + group * stride, live, tile * (BLOCK_N * BITS // 32), 1, stride, N_ALIGN >= BLOCK_N, BLOCK_N, BITS,
+        THREADS,
+    )
+    even, odd = pair_up(tl.trans(zero_words), BLOCK_K // 2)
+    zero_shift = tl.trans(zero_shift)
+    # The sum wraps within its field: the packer stores a zero point of 0 as 0 - 1, which is all ones.
+    if SPAN > 1:
+        zero = ((even >> zero_shift) + ZERO_OFFSET & 2**BITS - 1) * unit
+    else:  # k and k + 1 have zeros of their own: join the 16 bits of each word that hold this column
+        zero = pick_bytes(even, odd, 0x5410 + zero_shift // 16 * 0x2222) >> zero_shift % 16
+        zero = (zero & unit * (2**BITS - 1)) + unit * ZERO_OFFSET
+    return zero
+
+
+@triton.jit
 def unpack_gptq(
     qweight: tl.tensor, scales: tl.tensor, zeros: tl.tensor, g_idx: tl.tensor, tile: tl.tensor, start: tl.tensor,
     N: tl.tensor, K: tl.tensor, groups: tl.tensor, BITS: tl.constexpr, GROUP_SIZE: tl.constexpr, SPAN: tl.constexpr,
     ZERO_OFFSET: tl.constexpr, ACT_ORDER: tl.constexpr, N_ALIGN: tl.constexpr, K_ALIGN: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, DTYPE: tl.constexpr, THREADS: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, DTYPE: tl.constexpr, THREADS: tl.constexpr, FLOAT_ZEROS: tl.constexpr,
 ) -> "tuple[tl.tensor, tl.tensor]":
     column = tile * BLOCK_N + tl.arange(0, BLOCK_N)
     words, shift = load_fields(
@@ -73,18 +96,15 @@ def unpack_gptq(
         group = load_groups(g_idx + run, live, groups)
     else:
         group = group_of(run, GROUP_SIZE)
-    stride = words_in(N, N_ALIGN, BITS)
-    zero_words, zero_shift = load_fields(
-        zeros + group * stride, live, tile * (BLOCK_N * BITS // 32), 1, stride, N_ALIGN >= BLOCK_N, BLOCK_N, BITS,
-        THREADS,
-    )
-    even, odd = pair_up(tl.trans(zero_words), BLOCK_K // 2)
-    zero_shift = tl.trans(zero_shift)
-    # The sum wraps within its field: the packer stores a zero point of 0 as 0 - 1, which is all ones.
-    if SPAN > 1:
-        zero = ((even >> zero_shift) + ZERO_OFFSET & 2**BITS - 1) * unit
-    else:  # k and k + 1 have zeros of their own: join the 16 bits of each word that hold this column
-        zero = pick_bytes(even, odd, 0x5410 + zero_shift // 16 * 0x2222) >> zero_shift % 16
-        zero = (zero & unit * (2**BITS - 1)) + unit * ZERO_OFFSET
+    if FLOAT_ZEROS:  # a fraction would be lost beside the bias that `subtract_zeros` adds, so it is taken off apart
+        float_zero = load_scales(zeros, group, live, tile, N, N_ALIGN, BLOCK_N, THREADS, 1)
+        zero = tl.zeros((BLOCK_N, 1), tl.int32)
+    else:
+        zero = load_zeros(
+            zeros, group, live, tile, N, BITS, SPAN, ZERO_OFFSET, N_ALIGN, BLOCK_N, BLOCK_K, THREADS, unit
+        )
     scale = load_scales(scales, group, live, tile, N, N_ALIGN, BLOCK_N, THREADS, 1)
-    return subtract_zeros(codes, zero, unit, BITS, DTYPE), scale
+    centred = subtract_zeros(codes, zero, unit, BITS, DTYPE)
+    if FLOAT_ZEROS:
+        centred = subtract(centred, from_floats(float_zero.to(DTYPE), BLOCK_K // 2), DTYPE)
+    return centred, scale

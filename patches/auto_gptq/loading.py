@@ -1,0 +1,57 @@
+"""Checks the checkpoint that `from_quantized` is about to load, and mends zero points that auto-gptq would misread."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from dataclasses import replace
+from types import ModuleType
+from typing import Any
+
+from compat_patches.editor import Function
+
+from .._shared.library_checks import Checked, check_before_loading
+from .._shared.scoped import Overlay, setting, substituted
+from .v2_config import is_marked_v2
+
+# auto-gptq gives every packed layer a bias of zeros. These are the ones that stand for none.
+_spare_biases: ContextVar[set[str] | None] = ContextVar("spare_biases", default=None)
+
+
+def checking_checkpoint(module: ModuleType, original: Function) -> Function:
+    accelerate, find_layers = module.accelerate, module.find_layers
+
+    def noting_biases(*args: Any, **kwargs: Any) -> Any:
+        layers = find_layers(*args, **kwargs)
+        if (spare := _spare_biases.get()) is not None:
+            spare.update(f"{name}.bias" for name, layer in layers.items() if layer.bias is None)
+        return layers
+
+    def load(model: Any, checkpoint: str, **options: Any) -> None:
+        is_marlin = any(getattr(layer, "QUANT_TYPE", None) == "marlin" for layer in model.modules())  # which repacks
+        checked = None if is_marlin else check_before_loading(model, checkpoint, "gptq", _spare_biases.get() or ())
+        accelerate.utils.modeling.load_checkpoint_in_model(model, checkpoint=checkpoint, **options)
+        if checked:
+            _mend_zero_points(model, checked)
+
+    modeling = Overlay(accelerate.utils.modeling, load_checkpoint_in_model=load)
+    watched = Overlay(accelerate, utils=Overlay(accelerate.utils, modeling=modeling))
+
+    def from_quantized(*args: Any, **kwargs: Any) -> Any:
+        with setting(_spare_biases, set()), substituted(module, accelerate=watched, find_layers=noting_biases):
+            return original(*args, **kwargs)
+
+    return from_quantized
+
+
+def _mend_zero_points(model: Any, checked: Checked) -> None:
+    for name, storage in checked.storages.items():
+        layer, tensors = model.get_submodule(name), checked.checkpoint.packed_layers[name]
+        peculiarity = checked.scheme and checked.scheme.peculiarity(name, tensors)
+        if not peculiarity:
+            continue
+        weight = storage.read(tensors)
+        as_read = replace(weight.layout, zero_offset=0 if is_marked_v2(layer) else 1)  # type: ignore[call-arg]
+        qzeros = as_read.pack_zeros(weight.layout.unpack_zeros(weight.zeros))
+        if layer.qzeros.is_meta or qzeros.equal(tensors["qzeros"]):  # it is offloaded, or the trouble lies elsewhere
+            raise ValueError(f"auto-gptq would misread this checkpoint: {peculiarity}. Load it with from_pretrained.")
+        layer.qzeros = qzeros.to(layer.qzeros.device)

@@ -1,0 +1,69 @@
+"""`save_pretrained` for a packed model, whichever loader read it. Any other model is saved as ever."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from compat_patches.checkpoints.saving import replacing_model
+from compat_patches.editor import Function
+from compat_patches.layers.linear import PackedModule
+
+from ..._shared.quantizing.saved_config import add_older_names, editing_config
+from ..._shared.scoped import bound, substituted
+
+
+def saving_safely(original: Function) -> Function:
+    def save_pretrained(self: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _saves_packed_weights(self):
+            return original(self, save_directory, *args, **kwargs)
+        options, folder = bound(original, self, save_directory, *args, **kwargs).arguments, Path(save_directory)
+        if folder.is_file():  # which transformers only logs
+            raise NotADirectoryError(f"Cannot save the model in {folder}, which is a file.")
+        if options.get("push_to_hub"):  # by default the folder's name
+            kwargs.setdefault("repo_id", folder.name)
+        with replacing_model(folder, options.get("variant")) as staged, substituted(self, **_methods_for_saving(self)):
+            original(self, str(staged), *args, **kwargs)
+            _add_older_names(staged)
+        return None
+
+    return save_pretrained
+
+
+def _saves_packed_weights(model: Any) -> bool:
+    """With an adapter loaded, transformers saves only that."""
+    if getattr(model.config, "quantization_config", None) is None or getattr(model, "_hf_peft_config_loaded", False):
+        return False
+    return any(isinstance(module, PackedModule) or hasattr(module, "qweight") for module in model.modules())
+
+
+def _methods_for_saving(model: Any) -> dict[str, Function]:
+    state_dict, get_parameter, upload = model.state_dict, model.get_parameter, model._upload_modified_files
+
+    def contiguous_state_dict(*args: Any, **kwargs: Any) -> dict[str, Any]:
+        """transformers would make these copies on the GPU, for a whole shard at once."""
+        tensors = state_dict(*args, **kwargs).items()
+        return {name: t if t.is_contiguous() or t.is_meta else t.contiguous().cpu() for name, t in tensors}
+
+    def get_parameter_or_buffer(name: str) -> Any:
+        """transformers 4.57 takes each offloaded tensor for a parameter."""
+        try:
+            return get_parameter(name)
+        except AttributeError:
+            return model.get_buffer(name)
+
+    def upload_with_older_names(folder: str, *args: Any, **kwargs: Any) -> Any:
+        _add_older_names(Path(folder))
+        return upload(folder, *args, **kwargs)
+
+    return {
+        "state_dict": contiguous_state_dict,
+        "get_parameter": get_parameter_or_buffer,
+        "_upload_modified_files": upload_with_older_names,
+    }
+
+
+def _add_older_names(folder: Path) -> None:
+    if (folder / "config.json").exists():  # only the main process writes it
+        with editing_config(folder) as settings:
+            add_older_names(settings)
