@@ -50,10 +50,14 @@ def random_weight(
             return Weight(layout, words.to(torch.int32 if bits == 3 else torch.uint8), scales, zeros, None, dense)
 
         zeros = torch.full(shape, 2 ** (bits - 1)) if symmetric else torch.randint(0, 2**bits, shape)
+        if format == "float-zeros":
+            zeros = (torch.rand(shape) * 2**bits).to(dtype)
         group = torch.arange(k) // group_size
         if act_order:
             group = group[torch.randperm(k)]
-        dense = (codes - zeros[group]) * scales.double()[group]
+        dense = (codes - zeros.double()[group]) * scales.double()[group]
+    if format == "float-zeros":
+        return Weight(layout, pack_stream(codes.T, bits).T.contiguous(), scales, zeros, None, dense)
     if format == "awq":
         qweight, qzeros = (
             pack_stream(t.reshape(len(t), -1, 8)[:, :, [0, 2, 4, 6, 1, 3, 5, 7]].flatten(1), 4) for t in (codes, zeros)

@@ -20,7 +20,7 @@ from ..engine.messages import note
 from ..engine.settings import active
 from ..formats import PackedWeight
 from ..kernels import triton
-from ..kernels.triton.weight_table import NotGroupable, WeightTable, weight_table
+from ..kernels.triton.weight_table import NotGroupable, WeightTable, weight_tables
 from .binding import BINDING, Transient
 from .snapshot import Snapshot, call_slots, tensor_slots
 from .tracing import is_capturing, is_eager
@@ -28,6 +28,7 @@ from .tracing import is_capturing, is_eager
 _SILU = ("SiLU", "SiLUActivation")  # torch's and transformers'
 
 RunExperts = Callable[[Tensor, Tensor, Tensor], Tensor]  # of (x, topk_ids, topk_weights)
+Tables = tuple[WeightTable, ...]  # of one product
 
 
 class ExpertsBinding(Transient):
@@ -40,7 +41,7 @@ class ExpertsBinding(Transient):
         self._captured: list[object] = previous._captured if previous else []
         act_fn = getattr(next(experts.children()), "act_fn", None)
         self._act_fn: Any = None if type(act_fn).__name__ in _SILU else act_fn
-        self._tables: tuple[WeightTable, WeightTable] | str
+        self._tables: tuple[Tables, Tables] | str
         try:
             self._tables = _tables(experts, modules)
         except NotGroupable as reason:
@@ -67,12 +68,14 @@ class ExpertsBinding(Transient):
         if x.dtype not in (torch.float16, torch.bfloat16):
             return f"its input is {x.dtype}"
         gate_up, down = self._tables
-        gate = gate_up.parts[0]
-        if obstacle := triton.obstacle(gate, x.dtype, active.kernels):
-            return obstacle
+        for table in (*gate_up, *down):
+            if obstacle := triton.obstacle(table.parts[0], x.dtype, active.kernels):
+                return obstacle
+        gate = gate_up[0].parts[0]
         if (x.device, x.shape[-1]) != (gate.device, gate.layout.in_features):
             return "its input does not fit its weights"
-        kernel = triton.moe_kernel(gate_up.parts, down.parts, down.experts, x.dtype)
+        first, second = (tuple(table.parts for table in tables) for tables in self._tables)
+        kernel = triton.moe_kernel(first, second, down[0].experts, x.dtype)
         if is_capturing(x):
             if not any(tables is self._tables for tables in self._captured):
                 self._captured.append(self._tables)
@@ -138,7 +141,7 @@ def only_computes(module: nn.Module) -> bool:
     return bool(attributes.get("forward", own) == own) and attributes.get("_compiled_call_impl") is None
 
 
-def _tables(experts: nn.Module, modules: list[nn.Module]) -> tuple[WeightTable, WeightTable]:
+def _tables(experts: nn.Module, modules: list[nn.Module]) -> tuple[Tables, Tables]:
     if not all(map(only_computes, modules)):
         raise NotGroupable("an expert has a hook, or is offloaded")
     if next(experts.parameters(), None) is not None:
@@ -149,7 +152,7 @@ def _tables(experts: nn.Module, modules: list[nn.Module]) -> tuple[WeightTable, 
     fits = gate[0].layout.shape == up[0].layout.shape == down[0].layout.shape[::-1]
     if not fits or gate[0].device != down[0].device:
         raise NotGroupable("the projections of an expert do not fit together")
-    return weight_table([gate, up]), weight_table([down])
+    return weight_tables([gate, up]), weight_tables([down])
 
 
 def _projections(expert: Any) -> list[PackedWeight]:

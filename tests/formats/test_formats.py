@@ -14,6 +14,7 @@ CASES = {
     "gptq-3-bits-ragged": ("gptq", 80, 48, 20, 3),
     "gptq": ("gptq", 128, 64, 32),
     "gptq-8-bits-one-group": ("gptq", 128, 64, 128, 8),
+    "float-zeros": ("float-zeros", 128, 64, 32),
     "hqq-2-bits": ("hqq", 128, 64, 16, 2),
     "hqq-3-bits": ("hqq", 128, 64, 16, 3),
     "hqq": ("hqq", 128, 64, 16),

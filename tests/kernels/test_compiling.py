@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from compat_patches.formats import AwqLayout, GptqLayout, HqqLayout
+from compat_patches.formats import AwqLayout, FloatZerosLayout, GptqLayout, HqqLayout
 from compat_patches.kernels.device import GpuInfo, triton_release
 from compat_patches.kernels.triton import constexprs
 from compat_patches.kernels.triton.tiles import tiling_of
@@ -18,6 +18,7 @@ LAYOUTS = {
     "gptq-bf16": (GptqLayout(4, 4096, 4096, 128, 1), False, "bf16"),
     "gptq-8-bits-group-16": (GptqLayout(8, 4096, 4096, 16, 1), False, "fp16"),
     "gptq-8-bits-act-order": (GptqLayout(8, 4096, 4096, 128, 1), True, "fp16"),
+    "float-zeros": (FloatZerosLayout(4, 4096, 4096, 64), False, "fp16"),
     "hqq-3-bits": (HqqLayout(3, 4096, 4096, 64), False, "fp16"),
     "hqq-4-bits": (HqqLayout(4, 4096, 4096, 64), False, "fp16"),
     "hqq-tiny-groups": (HqqLayout(3, 4096, 4096, 4), False, "fp16"),
@@ -28,13 +29,13 @@ def compile_for(sm, kernel, layout, dtype, variant):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    hqq = isinstance(layout, HqqLayout)
+    hqq, has_float_zeros = isinstance(layout, HqqLayout), isinstance(layout, (HqqLayout, FloatZerosLayout))
     pointers = dict.fromkeys(("x", "out", "scales", "bias", "results", "topk_weights", "gate_up"), dtype)
     pointers |= dict.fromkeys(("q", "k", "v", "table", "cos", "sin", "q_weight", "k_weight", "sinks"), dtype)
     pointers |= dict.fromkeys(("delta", "weight", "total"), dtype)
     pointers |= dict.fromkeys(("h", "a0", "a1", "a2", "b0", "b1", "b2"), "fp32")
     pointers |= {"scratch": "fp32", "g_idx": "i32", "topk_ids": "i64", "routing": "i32"}
-    pointers |= {"qweight": "u8" if hqq and layout.bits != 3 else "i32", "zeros": dtype if hqq else "i32"}
+    pointers |= {"qweight": "u8" if hqq and layout.bits != 3 else "i32", "zeros": dtype if has_float_zeros else "i32"}
     constants = {name: variant[name] for name in kernel.arg_names if name in variant}
     signature = {name: f"*{pointers[name]}" if name in pointers else "i32" for name in kernel.arg_names}
     aligned = [index for index, name in enumerate(kernel.arg_names) if name in pointers]
@@ -96,8 +97,9 @@ def compile_all(sm):
         jobs = [(matmul_kernel, variant) for variant in variants]
         jobs += [(act_order_gemv_kernel, constexprs.for_gemv(tiling, tile)) for tile in tiles if tile.is_gemv]
         if name == "awq":  # the grouped kernel has the matmul kernel's loop, so one layout shows that it compiles
-            jobs += [(grouped_kernel, {**variant, "MOE": True}) for variant in variants]
-            jobs += [(grouped_kernel, {**variants[0], "MOE": False}), (route_kernel, constexprs.FOR_ROUTE)]
+            jobs += [(grouped_kernel, {**variant, "MOE": True, "HAS_GAPS": False}) for variant in variants]
+            jobs += [(grouped_kernel, {**variants[0], "MOE": moe, "HAS_GAPS": moe}) for moe in (False, True)]
+            jobs += [(route_kernel, constexprs.FOR_ROUTE)]
             jobs += [(combine_kernel, constexprs.for_elementwise(4096, card, RANKS=4))]
             jobs += [(gated_activation_kernel, constexprs.for_elementwise(4096, card, ACTIVATION="silu"))]
             jobs += decoding_jobs(card)

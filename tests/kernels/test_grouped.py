@@ -23,6 +23,8 @@ KINDS = {
     "gptq": ("gptq", {}),
     "gptq-act-order": ("gptq", {"act_order": True}),
     "gptq-3-bits-v2": ("gptq", {"bits": 3, "v2": True}),
+    "gptq-8-bits": ("gptq", {"bits": 8}),
+    "float-zeros": ("float-zeros", {}),
 }
 
 
@@ -72,6 +74,13 @@ def assert_right(experts, *routing, run=grouped):
 def test_every_kind_and_token_count(kind, device):
     experts = block(kind, device, bias=kind == "gptq")
     for tokens in (1, 2, 9, 70, 300, 1500) if device == "cuda" else (1, 9, 70) if kind == "awq" else (1, 9):
+        assert_right(experts, *routed(experts, tokens))
+
+
+def test_experts_and_projections_that_differ_in_bits_and_format(device):
+    experts, wide, other = (block(kind, device, count=3) for kind in ("gptq", "gptq-8-bits", "float-zeros"))
+    experts[1], experts[2].w3, experts[0].w2 = wide[1], wide[2].w3, other[0].w2
+    for tokens in (1, 9, 300) if device == "cuda" else (1, 9):
         assert_right(experts, *routed(experts, tokens))
 
 
@@ -251,7 +260,7 @@ def test_the_tables_that_a_capture_has_read_stay_alive(event, patches, device, m
     with monkeypatch.context() as during:
         during.setattr("compat_patches.layers.moe.is_capturing", lambda x: True)
         grouped(experts, *routing)
-    tables = [weakref.ref(table.views[0]) for table in experts._binding._tables]
+    tables = [weakref.ref(table.views[0]) for (table,) in experts._binding._tables]
     event(experts, patches)
     assert_right(experts, *routing)
     gc.collect()

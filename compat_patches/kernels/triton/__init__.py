@@ -12,7 +12,7 @@ from ..interface import LinearKernel, WeightSpec
 from .tiles import tiling_of
 
 if TYPE_CHECKING:
-    from .moe import MoeKernel
+    from .moe import Kinds, MoeKernel
 
 NOT_WANTED = "COMPAT_PATCHES_KERNELS asks for it"
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
@@ -38,9 +38,7 @@ def linear_kernel(spec: WeightSpec, dtype: torch.dtype) -> LinearKernel:
 
 
 @functools.cache
-def moe_kernel(
-    gate_up: tuple[WeightSpec, ...], down: tuple[WeightSpec, ...], experts: int, dtype: torch.dtype
-) -> MoeKernel:
+def moe_kernel(gate_up: Kinds, down: Kinds, experts: int, dtype: torch.dtype) -> MoeKernel:
     from .moe import MoeKernel
 
     return MoeKernel(gate_up, down, experts, dtype)

@@ -28,6 +28,7 @@ class Weights(enum.Enum):
     ONE = enum.auto()  # by its arguments
     TABLE = enum.auto()  # up to three side by side, through a `WeightTable`
     EXPERTS = enum.auto()  # the same, with one such set for each expert
+    SOME_EXPERTS = enum.auto()  # the same, but the table has gaps
 
 
 class Launch(NamedTuple):
@@ -64,7 +65,7 @@ class Plan:
             constants = constexprs.for_matmul(tiling, spec.act_order, tile, gpu)
             if weights is Weights.ONE:
                 return CompiledKernel(matmul_kernel, pointers, constants)
-            constants["MOE"] = weights is Weights.EXPERTS
+            constants |= {"MOE": weights is not Weights.TABLE, "HAS_GAPS": weights is Weights.SOME_EXPERTS}
             return CompiledKernel(grouped_kernel, (*pointers, torch.int64, torch.int32), constants)
 
         self.kernels = {tile: kernel_for(tile) for tile in self.tiles}

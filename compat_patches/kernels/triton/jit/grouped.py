@@ -54,9 +54,12 @@ def grouped_kernel(
     GROUP_SIZE: tl.constexpr, SPAN: tl.constexpr, ZERO_OFFSET: tl.constexpr, ACT_ORDER: tl.constexpr,
     N_ALIGN: tl.constexpr, K_ALIGN: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr,
     NUM_WARPS: tl.constexpr, ADJACENT: tl.constexpr, NUM_STAGES: tl.constexpr, USE_WGMMA: tl.constexpr,
-    USE_PDL: tl.constexpr, REGROUP: tl.constexpr, MOE: tl.constexpr,
+    USE_PDL: tl.constexpr, REGROUP: tl.constexpr, MOE: tl.constexpr, HAS_GAPS: tl.constexpr,
 ) -> None:
-    """The five weight arguments are one table of [parts, experts, 5] entries, under each tensor's type."""
+    """The five weight arguments are one table of [parts, experts, 5] entries, under each tensor's type.
+
+    With HAS_GAPS, a weight whose entries are 0 is left to another launch.
+    """
     place = tl.arange(0, BLOCK_M)[None, :]
     if MOE:
         if USE_PDL:
@@ -76,7 +79,10 @@ def grouped_kernel(
     out += (past0 * N0 + past1 * N1) // N_ALIGN * N_ALIGN
     entry = ((past0 + past1) * experts + expert) * 5
 
-    if (count > 0) & (expert >= 0) & (expert < experts):
+    has_work = (count > 0) & (expert >= 0) & (expert < experts)
+    if HAS_GAPS:
+        has_work &= tl.load(qweight.to(tl.pointer_type(tl.int64)) + entry, mask=has_work, other=0) != 0
+    if has_work:
         own_bias = address_in_table(bias, entry + 4)
         total, seen = multiply_tile(
             x, scratch, address_in_table(qweight, entry), address_in_table(scales, entry + 1),
