@@ -61,13 +61,13 @@ def checked_storage(
 ) -> Storage:
     """Raises ValueError unless these are all the tensors of such a layer."""
     storage = scheme.storage(key, in_features, out_features, tensors)
-    g_idx = scheme.tensor_names.get("g_idx", "")
-    for name, spec in storage.specs().items():
-        if name not in tensors and (not spec.optional or scheme.has_act_order(key)):
+    g_idx, specs = scheme.tensor_names.get("g_idx", ""), storage.specs()
+    for name, spec in specs.items():
+        if name not in tensors and (not spec.optional or (scheme.has_act_order(key) and storage.layout.groups > 1)):
             raise ValueError(f"{key}.{name} is missing from the checkpoint, and {key} cannot be read without it")
     try:
         storage.check(tensors)
-        if g_idx in tensors and g_idx in storage.specs():
+        if g_idx in tensors and g_idx in specs:
             PackedWeight(storage.layout, *[tensors[g_idx]] * 4).is_act_order()  # which reads g_idx alone
     except ValueError as error:
         raise ValueError(f"the config contradicts the tensors: in {key}, {error}") from None

@@ -74,13 +74,14 @@ class PackedWeight(NamedTuple):
         vars(g_idx).pop("_act_order", None)
 
     def _read_act_order(self, g_idx: Tensor) -> bool:
+        if torch.equal(g_idx.int(), self.layout.plain_group_index(g_idx.device)):
+            return False
         lowest, highest, groups = int(g_idx.min()), int(g_idx.max()), self.layout.groups
         if lowest < 0 or highest >= groups:
             raise ValueError(
                 f"g_idx holds groups {lowest} to {highest}, but scales and qzeros have groups 0 to {groups - 1}"
             )
-        # Checkpoints without act-order sometimes store all zeros, as a placeholder.
-        return highest > 0 and not torch.equal(g_idx.int(), self.layout.plain_group_index(g_idx.device))
+        return highest > 0  # checkpoints without act-order sometimes store all zeros, as a placeholder
 
     def group_index(self) -> Tensor:
         if self.g_idx is not None and self.is_act_order():

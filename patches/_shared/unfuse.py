@@ -153,9 +153,10 @@ def _unfused(fused: Any, names_of: Callable[[str], list[str]]) -> nn.Module:
 
 
 def _linear(weight: Tensor, bias: Tensor | None, trainable: bool) -> nn.Module:
-    linear = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    linear = nn.Linear.__new__(nn.Linear)
+    nn.Module.__init__(linear)  # nn.Linear's would draw a weight, which takes seconds for thousands of experts
+    linear.out_features, linear.in_features = weight.shape
     for name, values in (("weight", weight), ("bias", bias)):
-        if values is not None:
-            own = values.detach().clone(memory_format=torch.contiguous_format)
-            setattr(linear, name, nn.Parameter(own, trainable))
+        own = None if values is None else values.detach().clone(memory_format=torch.contiguous_format)
+        linear._parameters[name] = None if own is None else nn.Parameter(own, trainable)
     return linear

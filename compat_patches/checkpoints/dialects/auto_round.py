@@ -44,7 +44,9 @@ class AutoRoundScheme(GptqScheme):
 
     @property
     def packing(self) -> str:
-        return self._first_of("packing_format")
+        """Early releases call it `backend`, which later ones use for the kernel."""
+        backend = str(self.values.get("backend"))
+        return self._first_of("packing_format", *["backend"] * backend.startswith("auto_round"))
 
     def storage(self, layer: str, in_features: int, out_features: int, tensors: LayerTensors) -> Storage:
         if self.packing not in _AS_AWQ:

@@ -62,7 +62,8 @@ class PackedAttempt(Attempt):
     def run(self, load: Function) -> Any:
         default_dtype = torch.get_default_dtype()
         try:
-            loaded = super().run(load)
+            with release.while_loading():
+                loaded = super().run(load)
         except Exception:
             torch.set_default_dtype(default_dtype)  # transformers leaves it changed
             raise

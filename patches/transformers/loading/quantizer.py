@@ -87,7 +87,8 @@ class PackedQuantizer(HfQuantizer):
         is_hybrid = getattr(model.config, "cache_implementation", None) == "hybrid"
         has_experts = has_packed_experts(self._checkpoint)
         self._may_compile = is_at_least("transformers", "4.56") or not (has_experts or is_hybrid)
-        self._skeleton = make_skeleton(model, self._checkpoint, self._scheme, self._key_mapping)
+        with torch._C.DisableTorchFunction():  # transformers' default device is a mode, which slows every call
+            self._skeleton = make_skeleton(model, self._checkpoint, self._scheme, self._key_mapping)
         refuse(*self._skeleton.faults)
         self._planned_dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
 

@@ -7,6 +7,8 @@ own loader is expected to read, since a compiled extension may then run it. Ever
 from __future__ import annotations
 
 import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -21,7 +23,6 @@ from ..._shared.hub import source_for
 from .attempt import Attempt, PackedAttempt
 from .found import Found, find_packed
 from .quantizer import PackedQuantizer
-from .release import release
 from .upstream import DRAWBACKS, misreading, missing_requirement
 
 _PARALLEL_OPTIONS = ("tp_plan", "device_mesh", "distributed_config")
@@ -107,7 +108,19 @@ def _load_with_ours(load: Function, found: Found, options: dict[str, Any], reaso
     # Packed tensors are buffers, which accelerate would otherwise keep on the GPU when it offloads their layer.
     options = {"offload_buffers": True, **options, "quantization_config": quantizer.quantization_config}
     options.pop("low_cpu_mem_usage", None)  # our layers start empty, which transformers 4 fills only with it
-    with release.while_loading():
+    with _collector_paused():
         loaded = PackedAttempt(options, found.checkpoint, quantizer).run(load)
     note("loader", f"our loader read {found.source.name}, and not transformers', because {reason}")
     return loaded
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A large MoE model is a million new objects, none of them garbage. Python would go through them many times."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -16,7 +16,7 @@ from compat_patches.checkpoints.files import Checkpoint
 from compat_patches.engine.versions import installed_version
 
 _BLOCK = re.compile(r".*?\.\d+\.")  # the start of a key, up to its decoder layer's number
-_MOST_LAYERS = 4096  # of packed ones that it loads in reasonable time
+_MOST_LAYERS = 2048  # of packed ones that it loads in reasonable time
 
 # The methods for which our loader is the default, and why.
 DRAWBACKS = {
