@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,16 +15,25 @@ from ..kernels import LinearKernel, WeightSpec, choose_kernel
 from .tracing import is_eager
 
 
-def quantized_linear(x: Tensor, weight: PackedWeight) -> Tensor:
-    """x @ weight + bias in the dtype of x. Gradients flow to x and to the bias."""
+KernelFor = Callable[[torch.dtype], LinearKernel]
+
+
+def quantized_linear(x: Tensor, weight: PackedWeight, kernel_for: KernelFor | None = None) -> Tensor:
+    """x @ weight + bias in the dtype of x. Gradients flow to x and to the bias.
+
+    A layer passes its binding's `kernel_for`, and so spares each call the check of the weight.
+    """
     if isinstance(x, Proxy):
         return x.tracer.create_proxy("call_function", _flat_linear, (x, *_flatten(weight)), {})
     if _is_autocast(x):  # upstream's layers return the input's dtype here, and models are written to expect that
-        return quantized_linear(x.to(_autocast_dtype()), weight).float()
-    if _needs_autograd(x, weight):
-        return _Linear.apply(x, *_flatten(weight))  # type: ignore[no-any-return,no-untyped-call]
+        return quantized_linear(x.to(_autocast_dtype()), weight, kernel_for).float()
     if type(x) is Tensor and is_eager(x):
-        return _kernel(weight, x.dtype).matmul(x, weight)
+        kernel = kernel_for(x.dtype) if kernel_for else _kernel(weight, x.dtype)
+        if _needs_autograd(x, weight):
+            return _EagerLinear.apply(x, weight.bias, weight, kernel)  # type: ignore[no-any-return,no-untyped-call]
+        return kernel.matmul(x, weight)
+    if _needs_autograd(x, weight):
+        return _TracedLinear.apply(x, *_flatten(weight))  # type: ignore[no-any-return,no-untyped-call]
     return _ops.matmul(x, *_flatten(weight))  # type: ignore[no-any-return]
 
 
@@ -56,6 +65,33 @@ def _kernel(weight: PackedWeight, dtype: torch.dtype) -> LinearKernel:
     return choose_kernel(WeightSpec.of(weight), dtype, active.kernels).kernel
 
 
+class _EagerLinear(torch.autograd.Function):
+    """Saves neither the input nor a dense weight: the backward pass unpacks again.
+
+    The weight is frozen and outlives the step, so it need not go through `save_for_backward`, where activation
+    checkpointing would run a Python hook for each of its tensors.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, weight: PackedWeight, kernel: LinearKernel) -> Tensor:
+        ctx.weight, ctx.kernel = weight, kernel
+        return kernel.matmul(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *_gradients(ctx, grad, lambda: ctx.kernel.dequantize(ctx.weight)), None, None
+
+
+def _gradients(ctx: Any, grad: Tensor, expand: Callable[[], Tensor]) -> tuple[Tensor | None, Tensor | None]:
+    """Of the input and of the bias."""
+    grad_x = grad_bias = None
+    if ctx.needs_input_grad[0]:
+        grad_x = torch.nn.functional.linear(grad, expand())
+    if ctx.needs_input_grad[1]:
+        grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0, dtype=torch.promote_types(grad.dtype, torch.float32))
+    return grad_x, grad_bias
+
+
 # An operator takes only tensors and plain values, so a weight is taken apart here, and only here.
 
 _FLAT_WEIGHT = "Tensor? bias, Tensor qweight, Tensor scales, Tensor zeros, Tensor? g_idx, str format, int[] sizes"
@@ -82,8 +118,8 @@ def _flat_linear(x: Tensor, *flat: Any) -> Tensor:
     return quantized_linear(x, _unflatten(*flat))
 
 
-class _Linear(torch.autograd.Function):
-    """Saves neither the input nor a dense weight: the backward pass unpacks again."""
+class _TracedLinear(torch.autograd.Function):
+    """`_EagerLinear` in terms of the operators."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, *flat: Any) -> Tensor:
@@ -93,12 +129,8 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad_x = grad_bias = None
-        if ctx.needs_input_grad[0]:
-            grad_x = grad @ _ops.dequantize(grad.dtype, None, *ctx.saved_tensors, ctx.format, ctx.sizes).T
-        if ctx.needs_input_grad[1]:
-            grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0, dtype=torch.promote_types(grad.dtype, torch.float32))
-        return grad_x, grad_bias, *[None] * 6
+        flat = (None, *ctx.saved_tensors, ctx.format, ctx.sizes)
+        return *_gradients(ctx, grad, lambda: _ops.dequantize(grad.dtype, *flat)), *[None] * 6
 
 
 # As custom operators, the kernels are opaque to torch.compile, and its graphs stay whole.

@@ -9,16 +9,19 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-READ_ONLY = (
-    "The weight of a packed layer is read-only, because the layer stores it quantized. Work on `weight.clone()`, "
-    "or call `model.dequantize()` to get ordinary layers that can be changed."
-)
-
 _METADATA = {
     *("shape", "size", "dim", "ndim", "numel", "__len__", "stride", "is_contiguous", "layout", "is_sparse"),
     *("dtype", "element_size", "itemsize", "nbytes", "is_floating_point", "is_complex", "is_quantized"),
     *("device", "get_device", "is_cpu", "is_cuda", "is_meta", "requires_grad", "is_leaf", "grad", "grad_fn"),
 }
+
+
+class ReadOnlyWeight(RuntimeError):
+    def __str__(self) -> str:
+        return (
+            "The weight of a packed layer is read-only, because the layer stores it quantized. Work on "
+            "`weight.clone()`, or call `model.dequantize()` to get ordinary layers that can be changed."
+        )
 
 
 class LazyWeight(Tensor):
@@ -53,7 +56,7 @@ class LazyWeight(Tensor):
             value = [*args[1:], *kwargs.values(), True][0]
             if value is False or value is None:  # `requires_grad = False` and `grad = None` change nothing
                 return args[0]
-            raise RuntimeError(READ_ONLY)
+            raise ReadOnlyWeight
         if name in _METADATA:
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*args, **kwargs)
@@ -90,7 +93,7 @@ def _call_on_values(function: Callable[..., Any], args: Any, kwargs: dict[str, A
     for weight, dense, version in read:
         if dense._version != version:
             weight._expanded = None
-            raise RuntimeError(READ_ONLY)
+            raise ReadOnlyWeight
     return tree_map_only(Tensor, read_only_if_view, results) if _holds_tensors(results) else results
 
 

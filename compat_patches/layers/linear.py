@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from ..formats import Layout, PackedWeight
-from .binding import note_reload, packed_forward
-from .functional import dense_weight
-from .lazy_weight import READ_ONLY, LazyWeight
-from .tracing import is_compiling, is_jit_tracing
+from .binding import BINDING, Binding, bind, note_reload, packed_forward
+from .functional import dense_weight, quantized_linear
+from .lazy_weight import LazyWeight, ReadOnlyWeight
+from .tracing import is_compiling, is_eager, is_jit_tracing
 
 
 class PackedModule(nn.Module):
@@ -36,11 +36,15 @@ class PackedModule(nn.Module):
         expand = functools.partial(_expand, packed, dtype)
         return LazyWeight.of(expand, packed.layout.shape[::-1], dtype=dtype, device=packed.device)
 
+    def dense_weight(self) -> Tensor:
+        """`weight` as an ordinary tensor of its own."""
+        return _expand(self._held(None), self.dense_dtype)
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "weight":
             super().__setattr__(name, value)
         elif not self._is_own_weight(value):  # PEFT assigns a layer its own weight when it removes an adapter
-            raise RuntimeError(READ_ONLY)
+            raise ReadOnlyWeight
 
     def _is_own_weight(self, value: Any) -> bool:
         source = getattr(getattr(value, "_expand", None), "args", None)
@@ -52,9 +56,18 @@ class PackedModule(nn.Module):
         return super()._apply(fn, *args, **kwargs)  # type: ignore[no-untyped-call]
 
     def _held(self, bias: Tensor | None) -> PackedWeight:
-        buffers: dict[str, Any] = self._buffers  # four times as fast as the attributes
-        tensors = {field: buffers[name] for field, name in self.layout.tensor_names.items()}
+        own = self._own_tensors()
+        tensors = {field: own[name] for field, name in self.layout.tensor_names.items()}
         return PackedWeight(self.layout, **tensors, bias=bias)
+
+    def _own_tensors(self) -> dict[str, Any]:
+        """Four times as fast as the attributes."""
+        return {**self._buffers, **self._parameters} if self._parameters else self._buffers
+
+    def make_parameter(self, name: str) -> None:
+        """Turns a buffer into a frozen parameter, for code that looks at parameters only."""
+        if (tensor := self._buffers.get(name)) is not None:
+            setattr(self, name, nn.Parameter(tensor, requires_grad=False))
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         note_reload(self)
@@ -62,6 +75,8 @@ class PackedModule(nn.Module):
 
 
 def _expand(weight: PackedWeight, dtype: torch.dtype) -> Tensor:
+    if hasattr(weight.qweight, "placements"):
+        raise RuntimeError("Outside its forward pass, FSDP leaves this process only a part of a packed layer's weight.")
     return dense_weight(weight, dtype).T.contiguous()
 
 
@@ -82,10 +97,17 @@ class QuantizedLinear(PackedModule, nn.Linear):  # type: ignore[override]
         self.bias_is_zero = bias_is_zero
 
     def packed_weight(self) -> PackedWeight:
-        return self._held(None if self.bias_is_zero else self._buffers["bias"])
+        return self._held(None if self.bias_is_zero else self._own_tensors()["bias"])
 
     def forward(self, x: Tensor) -> Tensor:
+        if type(x) is Tensor and x.requires_grad and is_eager(x):  # a short training step is bound by the host too
+            weight = self.packed_weight()
+            return quantized_linear(x, weight, self._current_binding(weight).kernel)
         return packed_forward(self, x, QuantizedLinear.packed_weight)  # type: ignore[return-value]
+
+    def _current_binding(self, weight: PackedWeight) -> Binding:
+        binding: Binding | None = self.__dict__.get(BINDING)
+        return binding if binding is not None and binding.is_current() else bind(self, weight)
 
     def extra_repr(self) -> str:
         layout = self.layout

@@ -1,0 +1,100 @@
+"""One LoRA step on a real model's shape, packed and in fp16: forward, backward and AdamW, with gradient checkpointing.
+
+The fp16 model is the packed one, dequantized. The two take turns, since a short step depends on the host's load.
+"""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import statistics
+import tempfile
+from pathlib import Path
+
+import peft
+import torch
+import transformers
+
+import compat_patches  # noqa: F401
+
+from .real_shapes import MODELS, write_checkpoint
+from .timing import machine, wall_seconds
+
+RANK = 16
+ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+
+
+class Training:
+    """An MoE model gets adapters on its attention only, and any other on every linear layer."""
+
+    def __init__(self, folder: Path, is_dense: bool, device: str) -> None:
+        before = torch.cuda.memory_allocated()
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, torch_dtype=torch.float16, device_map=device)
+        model = model.dequantize() if is_dense else model
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        targets = ATTENTION if hasattr(model.config, "num_experts") else "all-linear"
+        self.model = peft.get_peft_model(model, peft.LoraConfig(r=RANK, target_modules=targets)).train()
+        self.optimizer = torch.optim.AdamW([p for p in self.model.parameters() if p.requires_grad], 1e-5)
+        self.step(64)  # which compiles the kernels, and gives the optimizer its state
+        gc.collect()
+        self.resident = torch.cuda.memory_allocated() - before
+
+    def step(self, length: int) -> None:
+        tokens = torch.randint(3, self.model.config.vocab_size, (1, length), device=self.model.device)
+        self.model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def peak_gibibytes(self, length: int) -> float:
+        """Without what the other model holds."""
+        others = torch.cuda.memory_allocated() - self.resident
+        torch.cuda.reset_peak_memory_stats()
+        self.step(length)
+        return (torch.cuda.max_memory_allocated() - others) / 2**30
+
+
+def compare(packed: Training, dense: Training, length: int, steps: int) -> str:
+    peaks = [training.peak_gibibytes(length) for training in (packed, dense)]
+    turns = [[wall_seconds(lambda t=t: t.step(length)) for t in (packed, dense)] for _ in range(steps)]
+    ours, fp16 = (length / statistics.median(seconds) for seconds in zip(*turns))
+    return f"{length:,} | {ours:,.0f} | {fp16:,.0f} | {ours / fp16:.2f} | {peaks[0]:.1f} GiB | {peaks[1]:.1f} GiB"
+
+
+def print_profile(training: Training, length: int) -> None:
+    with torch.profiler.profile() as profile:
+        wall_seconds(lambda: training.step(length))
+    events = profile.key_averages()
+    for side, column in (("host", "self_cpu_time_total"), ("GPU", "self_device_time_total")):
+        own = [event for event in events if (event.device_type.name == "CPU") == (side == "host")]
+        print(f"{side}: {sum(getattr(event, column) for event in own) / 1e3:.0f} ms")
+        for event in sorted(own, key=lambda event: -getattr(event, column))[:7]:
+            print(f"  {getattr(event, column) / 1e3:7.1f} ms {event.count:6} x {event.key[:60]}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", choices=MODELS, default="Llama-3-8B")
+    parser.add_argument("--method", choices=["awq", "gptq"], default="awq")
+    parser.add_argument("--layers", type=int, help="fewer than the model has")
+    parser.add_argument("--tokens", type=int, nargs="+", default=[512, 4096], help="in the one sequence of a step")
+    parser.add_argument("--steps", type=int, default=7, help="of which the median counts")
+    parser.add_argument("--profile", action="store_true", help="also say where the shortest step's time goes")
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("it needs an NVIDIA GPU")
+    layers = options.layers or MODELS[options.model]["num_hidden_layers"]
+    with tempfile.TemporaryDirectory() as folder:
+        write_checkpoint(Path(folder), options.model, options.method, num_hidden_layers=layers)
+        packed, dense = (Training(Path(folder), is_dense, "cuda") for is_dense in (False, True))
+    print(f"{machine()}, transformers {transformers.__version__}, PEFT {peft.__version__}\n")
+    print(f"| Model | Tokens | 4 bits, tokens/s | fp16 | Ratio | Peak, 4 bits | Peak, fp16 |\n{'|---' * 7}|")
+    for length in options.tokens:
+        print(f"| {options.model}, {layers} layers | {compare(packed, dense, length, options.steps)} |", flush=True)
+    if options.profile:
+        for name, training in (("4 bits", packed), ("fp16", dense)):
+            print(f"\n{name}")
+            print_profile(training, min(options.tokens))
+
+
+if __name__ == "__main__":
+    main()
