@@ -14,7 +14,6 @@ from ..formats import FORMATS, PackedWeight
 from ..kernels import LinearKernel, WeightSpec, choose_kernel
 from .tracing import is_eager
 
-
 KernelFor = Callable[[torch.dtype], LinearKernel]
 
 

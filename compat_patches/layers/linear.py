@@ -101,7 +101,7 @@ class QuantizedLinear(PackedModule, nn.Linear):  # type: ignore[override]
 
     def forward(self, x: Tensor) -> Tensor:
         if type(x) is Tensor and x.requires_grad and is_eager(x):  # a short training step is bound by the host too
-            weight = self.packed_weight()
+            weight = QuantizedLinear.packed_weight(self)
             return quantized_linear(x, weight, self._current_binding(weight).kernel)
         return packed_forward(self, x, QuantizedLinear.packed_weight)  # type: ignore[return-value]
 

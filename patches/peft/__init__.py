@@ -4,18 +4,27 @@ PATCHES = (
     Patch(
         id="peft.quantized-lora",
         symptom="ValueError: Target module WQLinear_GEMM(...) is not supported.",
-        cause="PEFT supports only gptqmodel's layers. It dropped AutoAWQ's and auto-gptq's, and does not know ours.",
+        cause="PEFT dropped AutoAWQ's and auto-gptq's layers. On the packed layers that it knows it offers little but "
+        "plain LoRA, and cannot merge. It drops the experts' part of an adapter that was trained on the dense model.",
         upstream="https://github.com/huggingface/peft/blob/main/src/peft/tuners/lora/gptq.py",
         fixes={
             "peft.tuners.lora.gptq": "quantized_lora:accept_layers",
-            "peft.tuners.tuners_utils": "quantized_lora:count_as_linear",
-            "peft.utils.transformers_weight_conversion": "quantized_lora:keep_targets",
+            "peft.tuners.tuners_utils": "adapters:install",
+            "peft.tuners.*.layer": "adapters:show_dense_weight",
+            "peft.tuners.*.model": "merging:install",
+            "peft.tuners.lycoris_utils": "merging:install",
+            "peft.utils.other": "adapters:treat_formats_alike",
+            "peft.peft_model": "adapters:count_packed_weights",
+            "peft.utils.save_and_load": "stacked_experts:convert_files",
+            "peft.utils.transformers_weight_conversion": "stacked_experts:keep_targets",
+            "transformers.integrations.peft": "stacked_experts:convert_for_transformers",
         },
         probe=".probes.loading:quantized_lora",
         errors=(
             "Target module WQLinear_GEMM(*) is not supported",
             "Target module QuantLinear(*) is not supported",
             "Target module QuantizedLinear(*) is not supported",
+            "Cannot merge * layers when the model is gptq quantized",
         ),
     ),
 )

@@ -1,4 +1,7 @@
-"""Puts LoRA on any AWQ or GPTQ layer. PEFT's class for GPTQ only calls the layer inside, so it serves them all."""
+"""LoRA on the layers that a compiled extension runs. PEFT's class for GPTQ only calls the layer inside, so it fits all.
+
+Every other packed layer is an `nn.Linear` by the time PEFT looks at it: see adapters.py.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +12,7 @@ from typing import Any
 from compat_patches.editor import Editor, Function
 from compat_patches.record import Unrecognised
 
-_OURS = "compat_patches."
-_LIBRARIES = (_OURS, "awq.modules.linear.", "auto_gptq.nn_modules.qlinear.")
+_LIBRARIES = ("awq.modules.linear.", "auto_gptq.nn_modules.qlinear.")
 
 
 def accept_layers(module: ModuleType, editor: Editor) -> None:
@@ -20,10 +22,8 @@ def accept_layers(module: ModuleType, editor: Editor) -> None:
 
     def as_last_resort(original: Function) -> Function:
         def dispatch(target: Any, adapter_name: str, **options: Any) -> Any:
-            if type(options.get("gptq_quantization_config")).__module__.startswith(_OURS):
-                options["gptq_quantization_config"] = None  # PEFT would ask auto-gptq which of its classes that means
             adapted = original(target, adapter_name, **options)
-            if adapted is None and _is_packed(getattr(target, "get_base_layer", lambda: target)()):
+            if adapted is None and _is_upstreams(getattr(target, "get_base_layer", lambda: target)()):
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", "Unsupported layer type")
                     return adapted_class(target, adapter_name, **options)
@@ -34,7 +34,7 @@ def accept_layers(module: ModuleType, editor: Editor) -> None:
     editor.wrap("dispatch_gptq", as_last_resort, ("target", "adapter_name"))
 
 
-def count_as_linear(module: ModuleType, editor: Editor) -> None:
+def count_as_linear(editor: Editor) -> None:
     """`target_modules="all-linear"` would find only the layers that were left dense."""
 
     def with_packed_layers(original: Function) -> Function:
@@ -42,7 +42,9 @@ def count_as_linear(module: ModuleType, editor: Editor) -> None:
             wants_all = str(getattr(peft_config, "target_modules", "")).lower() == "all-linear"
             peft_config = original(peft_config, model)
             if wants_all:
-                names = {name.partition(".base_layer")[0] for name, layer in model.named_modules() if _is_packed(layer)}
+                head = getattr(model, "get_output_embeddings", lambda: None)()
+                layers = [name for name, layer in model.named_modules() if _is_upstreams(layer) and layer is not head]
+                names = {name.partition(".base_layer")[0] for name in layers}
                 peft_config.target_modules = {*peft_config.target_modules, *names}
             return peft_config
 
@@ -51,19 +53,5 @@ def count_as_linear(module: ModuleType, editor: Editor) -> None:
     editor.wrap("_maybe_include_all_linear_layers", with_packed_layers, ("peft_config", "model"))
 
 
-def keep_targets(module: ModuleType, editor: Editor) -> None:
-    """PEFT turns the names of experts' layers into those of fused parameters, which a quantized model lacks."""
-
-    def unless_packed(original: Function) -> Function:
-        def convert(peft_config: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-            if not any(map(_is_packed, model.modules())):
-                original(peft_config, model, *args, **kwargs)
-
-        return convert
-
-    editor.wrap("convert_peft_config_for_transformers", unless_packed, ("peft_config", "model"))
-
-
-def _is_packed(layer: Any) -> bool:
-    is_linear = "Linear" in type(layer).__name__  # a router can be packed too
-    return is_linear and type(layer).__module__.startswith(_LIBRARIES) and hasattr(layer, "qweight")
+def _is_upstreams(layer: Any) -> bool:
+    return type(layer).__module__.startswith(_LIBRARIES) and hasattr(layer, "qweight")

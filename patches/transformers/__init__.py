@@ -67,6 +67,15 @@ PATCHES = (
         ),
     ),
     Patch(
+        id="transformers.dequantize",
+        symptom="NotImplementedError: awq has no implementation of `dequantize`, please raise an issue on GitHub.",
+        cause="transformers cannot make an AWQ or GPTQ model dense, and leaves packed weights out of `num_parameters`.",
+        upstream="https://github.com/huggingface/transformers/blob/main/src/transformers/quantizers/base.py",
+        fixes={"transformers.modeling_utils": "training.model:install"},
+        probe=".probes.training:dequantize",
+        errors=("has no implementation of `dequantize`",),
+    ),
+    Patch(
         id="transformers.newer-config",
         symptom="A quantized model that was saved on transformers 5 is silently wrong on 4.",
         cause="transformers 4 does not know `rope_parameters`, and takes its default for `rope_theta`.",
