@@ -82,7 +82,8 @@ class Editor:
             raise Unrecognised(f"{self._module.__name__} has no {path}") from None
         kind = type(before) if isinstance(before, (staticmethod, classmethod)) else None
         original = before.__func__ if isinstance(before, (staticmethod, classmethod)) else before
-        if not inspect.isfunction(original) or not has_parameters(original, parameters):
+        is_function = inspect.isfunction(original) or hasattr(original, "cache_info")  # or one under `functools.cache`
+        if not is_function or not has_parameters(original, parameters):
             raise Unrecognised(f"{self._module.__name__}.{path} is not a function of ({', '.join(parameters)}, ...)")
         inherited = name not in vars(owner)
         self._times_wrapped[owner, name] += 1

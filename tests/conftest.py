@@ -13,7 +13,9 @@ if not GPUS:
     # Triton reads this as it defines a kernel. Tests that need the compiler use a fresh process.
     os.environ.setdefault("TRITON_INTERPRET", "1")
     if importlib.util.find_spec("triton"):
-        importlib.import_module("tests.interpreter").speed_up()
+        interpreter = importlib.import_module("tests.interpreter")
+        interpreter.speed_up()
+        interpreter.use_boolean_masks()
 
 
 def pytest_sessionstart():

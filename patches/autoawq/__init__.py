@@ -5,17 +5,23 @@ from .._shared.quantizing import CHANGES_OUTPUT
 _SOURCE = "https://github.com/casper-hansen/AutoAWQ/blob/v0.2.9/awq"
 _MODEL, _QUANTIZER = "awq.models.base", "awq.quantize.quantizer"
 _LINEARS = ("gemm", "gemv", "gemv_fast", "exllama", "exllamav2", "marlin", "gemm_ipex")
+_VISION_FAMILIES = ("llava", "llava_next", "qwen2vl", "qwen2_5_vl")
 
 PATCHES = (
     Patch(
         id="autoawq.moved-names",
         symptom="ImportError: cannot import name 'PytorchGELUTanh' from 'transformers.activations'",
-        cause="transformers 4.57 renamed a class that AutoAWQ imports.",
+        cause="AutoAWQ imports names that transformers has since removed, and families that an older one lacks.",
         upstream=f"{_SOURCE}/quantize/scale.py",
-        fixes={"awq.quantize.scale": "._shared.moved_names:report", _QUANTIZER: "moved_names:guard_quantizer"},
+        fixes=dict.fromkeys(("awq.quantize.scale", _QUANTIZER, "awq.models.*"), "moved_names:guard_quantizer"),
         during_import="._shared.moved_names:lend",
         probe=".probes.awq_scripts:moved_names",
-        errors=("cannot import name 'PytorchGELUTanh'",),
+        errors=(
+            "cannot import name 'PytorchGELUTanh'",
+            "cannot import name 'shard_checkpoint'",
+            "cannot import name 'BaseImageProcessor' from 'transformers'",
+            "No module named 'transformers.models.",
+        ),
     ),
     Patch(
         id="autoawq.cpu",
@@ -101,6 +107,24 @@ PATCHES = (
             "Config' object has no attribute 'rope_theta'",
             "AWQ kernels could not be loaded",
             "name 'flash_attn_func' is not defined",
+        ),
+    ),
+    Patch(
+        id="autoawq.vision-models",
+        symptom="AttributeError: 'Qwen2VLModel' object has no attribute 'layers'",
+        cause="transformers 4.52 moved the decoder of LLaVA and Qwen-VL, and 5.0 dropped the Auto class for them.",
+        upstream=f"{_SOURCE}/models/qwen2vl.py",
+        fixes={
+            _MODEL: "vision_models:in_loaders",
+            **{f"awq.models.{name}": "vision_models:in_family" for name in _VISION_FAMILIES},
+        },
+        probe=".probes.awq_scripts:vision_models",
+        errors=(
+            "has no attribute AutoModelForVision2Seq",
+            "has no attribute 'AutoModelForVision2Seq'",
+            "VLModel' object has no attribute 'layers'",
+            "Model' object has no attribute 'model'",
+            "'Llava*ForConditionalGeneration' object has no attribute 'language_model'",
         ),
     ),
     Patch(

@@ -15,5 +15,8 @@ from .cpu import refuse_without_backup
 
 
 def guard_quantizer(module: ModuleType, editor: Editor) -> None:
-    report(sys.modules["awq.quantize.scale"], editor)
-    refuse_without_backup(module, editor)
+    """The first module that lacks a name may be imported before the quantizer or after it."""
+    report(module, editor)
+    quantizer = sys.modules.get("awq.quantize.quantizer")
+    if quantizer is not None and hasattr(quantizer, "AwqQuantizer"):
+        refuse_without_backup(quantizer, editor.of(quantizer))

@@ -2,6 +2,29 @@ from compat_patches.record import Patch
 
 PATCHES = (
     Patch(
+        id="peft.broken-neighbours",
+        symptom="LoRA on any model ends in an ImportError from AutoAWQ, auto-gptq or gptqmodel, which it does not use.",
+        cause="PEFT imports each of them that is installed, and lets the failure through.",
+        upstream="https://github.com/huggingface/peft/blob/main/src/peft/tuners/lora/awq.py",
+        fixes={
+            "peft.import_utils": "broken_neighbours:count_imported_libraries",
+            **dict.fromkeys(
+                ("peft.tuners.*.awq", "peft.tuners.*.gptq", "peft.utils.other"), "broken_neighbours:survive_moved_names"
+            ),
+        },
+        probe=".probes.neighbours:broken_neighbours",
+        errors=(
+            "Found an incompatible version of gptqmodel",
+            "Found an incompatible version of auto-gptq",
+            "gptqmodel requires optimum version",
+            # Whatever the error, these lines of PEFT led to it.
+            "from awq.modules.linear import WQLinear_GEMM",
+            "from auto_gptq.utils.import_utils import dynamically_import_QuantLinear",
+            "from gptqmodel.nn_modules.qlinear",
+            "cannot import name '*' from 'gptqmodel",
+        ),
+    ),
+    Patch(
         id="peft.quantized-lora",
         symptom="ValueError: Target module WQLinear_GEMM(...) is not supported.",
         cause="PEFT dropped AutoAWQ's and auto-gptq's layers. On the packed layers that it knows it offers little but "

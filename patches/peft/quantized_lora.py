@@ -12,7 +12,7 @@ from typing import Any
 from compat_patches.editor import Editor, Function
 from compat_patches.record import Unrecognised
 
-_LIBRARIES = ("awq.modules.linear.", "auto_gptq.nn_modules.qlinear.")
+_LIBRARIES = ("awq.modules.linear.", "auto_gptq.nn_modules.qlinear.", "gptqmodel.nn_modules.qlinear.")
 
 
 def accept_layers(module: ModuleType, editor: Editor) -> None:

@@ -30,12 +30,20 @@ from .tiny import (
     tiny_tokenizer,
     write_checkpoint,
 )
+from .tiny_vision import text_part, write_llava_checkpoint
 
 _RESCALE_ONLY: dict[str, Any] = {"export_compatible": True, "apply_clip": False}
 
 
 def moved_names() -> None:
     importlib.import_module("awq")
+
+
+def vision_models() -> None:
+    folder = Path(tempfile.mkdtemp())
+    expected = write_llava_checkpoint(folder)
+    model = _auto().from_quantized(str(folder), fuse_layers=False).model
+    assert_logits(logits(text_part(model)), expected, "the loaded LLaVA")
 
 
 def cpu() -> None:
