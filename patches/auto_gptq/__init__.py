@@ -78,6 +78,24 @@ PATCHES = (
         clues=("in quantize", ".quantize("),
     ),
     Patch(
+        id="auto-gptq.damping",
+        symptom="LinAlgError: linalg.cholesky: The factorization could not be completed",
+        cause="A layer's Hessian is near singular, or its inputs are not finite. The solver gives up at once, and does "
+        "not say where.",
+        upstream=f"{_SOURCE}/quantization/gptq.py",
+        fixes={_MODEL: "damping:in_model", _SOLVER: "damping:in_solver"},
+        probe=".probes.gptq_scripts:damping",
+        errors=("cholesky: The factorization could not be completed",),
+    ),
+    Patch(
+        id="auto-gptq.zero-points",
+        symptom="A model that was quantized with `sym=False` is silently wrong, most of all at 2 or 3 bits.",
+        cause="A zero point of 0 is packed as -1, which overwrites the others in its word." + CHANGES_OUTPUT,
+        upstream=f"{_SOURCE}/nn_modules/qlinear/qlinear_cuda_old.py",
+        fixes=_back_ends("zero_points:install", "cuda_old", "cuda", "triton", "tritonv2", "exllama"),
+        probe=".probes.gptq_scripts:zero_points",
+    ),
+    Patch(
         id="auto-gptq.new-models",
         symptom="TypeError: qwen3 isn't supported yet.",
         cause="Qwen3 and the Qwen MoEs are not registered, and the fused experts of transformers 5 are passed over."

@@ -14,6 +14,7 @@ from torch import Tensor
 from .conditions import best_device, gpus, hide_gpus, refusal, upstream
 from .tiny import (
     GROUP_SIZE,
+    ROUNDING_NOISE,
     TOKENS,
     assert_experts_packed,
     assert_logits,
@@ -22,8 +23,6 @@ from .tiny import (
     tiny_model,
     write_checkpoint,
 )
-
-_ROUNDING_NOISE = 0.4  # random weights have no redundancy, so four bits cost them far more than a trained model
 
 
 def moved_names() -> None:
@@ -61,6 +60,23 @@ def calibration() -> None:
     _quantized_like_the_original("mixtral", torch.full_like(TOKENS, 5), num_local_experts=8, num_hidden_layers=1)
 
 
+def damping() -> None:
+    model = _load_dense(save_tiny_model(num_hidden_layers=1), damp_percent=1e-9)
+    expected = logits(model.model)
+    _quantize(model)
+    assert_logits(logits(model.model), expected, "the model that had too little damping", ROUNDING_NOISE)
+
+
+def zero_points() -> None:
+    layer = upstream("auto_gptq.nn_modules.qlinear.qlinear_cuda_old").QuantLinear(4, GROUP_SIZE, 64, 32, False)
+    zeros = (torch.arange(32.0) % 16)[:, None].repeat(1, 2)
+    dense = torch.nn.Linear(64, 32, bias=False)
+    dense.weight.data.zero_()
+    layer.pack(dense, torch.ones_like(zeros), zeros.clone(), torch.arange(64) // GROUP_SIZE)
+    read = ((layer.qzeros[..., None] >> torch.arange(0, 32, 4)) + 1).flatten(1) & 15
+    assert torch.equal(read, zeros.T.long()), "a zero point of 0 overwrites its neighbours"
+
+
 def new_models() -> None:
     model = _quantized_like_the_original("qwen2_moe", num_hidden_layers=1)
     assert_experts_packed(model.model)
@@ -77,7 +93,7 @@ def offload() -> None:
             _quantize(model)
         else:  # the stand-ins cannot follow a whole quantization, so only its last step
             upstream("auto_gptq.modeling._utils").simple_dispatch_model(model.model, places)
-        assert_logits(logits(model.model), expected, "the offloaded model", _ROUNDING_NOISE)
+        assert_logits(logits(model.model), expected, "the offloaded model", ROUNDING_NOISE)
 
 
 def saving() -> None:
@@ -96,9 +112,9 @@ def fusing() -> None:
     assert_logits(logits(_load_quantized(folder, inject_fused_attention=True).model), expected, "the fused model")
 
 
-def _load_dense(folder: str, group_size: int = GROUP_SIZE) -> Any:
+def _load_dense(folder: str, group_size: int = GROUP_SIZE, damp_percent: float = 0.1) -> Any:
     auto_gptq = upstream("auto_gptq")
-    settings = auto_gptq.BaseQuantizeConfig(bits=4, group_size=group_size, desc_act=False, damp_percent=0.1)
+    settings = auto_gptq.BaseQuantizeConfig(bits=4, group_size=group_size, desc_act=False, damp_percent=damp_percent)
     return auto_gptq.AutoGPTQForCausalLM.from_pretrained(folder, settings)
 
 
@@ -116,5 +132,5 @@ def _quantized_like_the_original(family: str, tokens: Tensor = TOKENS, **setting
     model = _load_dense(save_tiny_model(family, **settings))
     expected = logits(model.model)
     _quantize(model, tokens)
-    assert_logits(logits(model.model), expected, f"the quantized {family} model", _ROUNDING_NOISE)
+    assert_logits(logits(model.model), expected, f"the quantized {family} model", ROUNDING_NOISE)
     return model

@@ -17,6 +17,7 @@ from compat_patches.record import CannotCheck
 
 GROUP_SIZE = 32
 TOKENS = torch.arange(3, 51).reshape(2, 24) * 7 % 120 + 3
+ROUNDING_NOISE = 0.4  # random weights have no redundancy, so four bits cost them far more than a trained model
 
 # Families spell their sizes differently. Each takes the ones that it knows.
 _SIZES = {

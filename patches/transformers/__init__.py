@@ -43,6 +43,22 @@ PATCHES = (
         clues=("expert",),
     ),
     Patch(
+        id="transformers.quantize-gptq",
+        symptom="NameError: name 'QuantizeConfig' is not defined, when `GPTQConfig` is to quantize a dense model",
+        cause="transformers and optimum now quantize only with gptqmodel, and before that only on a GPU.",
+        upstream="https://github.com/huggingface/optimum/blob/main/optimum/gptq/quantizer.py",
+        fixes={"transformers.quantizers.auto": "quantizing.quantizer:install"},
+        probe=".probes.gptq_config:quantize_gptq",
+        errors=(
+            "name 'QuantizeConfig' is not defined",
+            "Loading a GPTQ quantized model requires",
+            "GPU is required to quantize or run quantize model",
+            "No GPU found. A GPU is needed to quantize model",
+            "No cuda gpu or cpu support using Intel/IPEX found",
+            "is required in order to perform gptq quant",
+        ),
+    ),
+    Patch(
         id="transformers.load-quantized",
         symptom="ImportError: Loading an AWQ quantized model requires gptqmodel",
         cause="transformers 5 and optimum dropped AutoAWQ and auto-gptq, and an MoE model's packed experts match none "

@@ -50,25 +50,40 @@ class Gptq:
         return self.library.AutoGPTQForCausalLM.from_quantized(str(folder), device=DEVICE)
 
 
-def oracle_logits(folder, scratch):
-    """Unpacks the checkpoint into a dense one, and runs that in float32."""
+def dense_tensors(folder):
+    """The checkpoint's tensors, with a weight for each packed layer, and its config without the settings."""
     (file,) = Path(folder).glob("*.safetensors")
     tensors, config = load_file(file), json.loads(Path(folder, "config.json").read_bytes())
+    settings = config.pop("quantization_config")
+    bits, offset = settings["bits"], settings.get("checkpoint_format") != "gptq_v2"
     for layer in [key.removesuffix("qweight") for key in tensors if key.endswith("qweight")]:
         words, zeros, scales = (tensors.pop(layer + name) for name in ("qweight", "qzeros", "scales"))
         if layer + "g_idx" in tensors:
             group = tensors.pop(layer + "g_idx").long()
-            codes, zeros = _nibbles(words.T).T, (_nibbles(zeros) + 1) % 16
+            codes = _fields(words.T, bits, len(group)).T
+            zeros = (_fields(zeros, bits, scales.shape[1]) + offset) % 2**bits
         else:
             group, places = torch.arange(len(words)) // GROUP_SIZE, (0, 4, 1, 5, 2, 6, 3, 7)
             codes, zeros = _nibbles(words, places), _nibbles(zeros, places)
-        tensors[layer + "weight"] = ((codes - zeros[group]) * scales[group].float()).T.contiguous()
-    del config["quantization_config"]
+        weight = (codes - zeros[group]) * scales[group].float()  # as GPT-2 stores it
+        tensors[layer + "weight"] = weight if config["model_type"] == "gpt2" else weight.T.contiguous()
+    return tensors, config
+
+
+def oracle_logits(folder, scratch):
+    """Unpacks the checkpoint into a dense one, and runs that in float32."""
+    tensors, config = dense_tensors(folder)
     scratch.mkdir()
     save_file(tensors, scratch / "model.safetensors", {"format": "pt"})
     (scratch / "config.json").write_text(json.dumps(config))
     return logits(transformers.AutoModelForCausalLM.from_pretrained(scratch, torch_dtype=torch.float32))
 
 
-def _nibbles(words, places=range(8)):
+def _fields(words, bits, count):
+    """The first `count` fields of each row, read as one stream of bits."""
+    stream = (words[..., None] >> torch.arange(32) & 1).flatten(1)[:, : count * bits]
+    return (stream.reshape(len(words), count, bits) << torch.arange(bits)).sum(-1)
+
+
+def _nibbles(words, places):
     return torch.stack([words >> 4 * place & 15 for place in places], -1).flatten(-2)

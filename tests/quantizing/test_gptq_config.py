@@ -1,0 +1,210 @@
+"""Quantizing a dense model in `from_pretrained`, checked against an independent reading of what is then saved."""
+
+import json
+import sys
+from types import ModuleType
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from compat_patches.layers.linear import QuantizedLinear
+from compat_patches.patches.probes.gptq_config import TEXTS, quantized
+from compat_patches.patches.probes.tiny import TOKENS, assert_logits, logits, save_tiny_model, tiny_model
+from compat_patches.patches.transformers.quantizing import quantizer, stages
+from compat_patches.patches.transformers.quantizing.replay import Replay
+from tests.patches.libraries import upstream
+
+from .libraries import dense_tensors, oracle_logits
+
+AUTO = transformers.AutoModelForCausalLM
+MIXED_ATTENTION = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 4}
+LINEAR_ATTENTION = {
+    "layer_types": ["linear_attention", "full_attention"],
+    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 16),
+    **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
+}
+FAMILIES = {
+    "llama": {},
+    "gpt2": {},
+    "gemma3_text": MIXED_ATTENTION,
+    "gemma4_text": {
+        **MIXED_ATTENTION,
+        "layer_types": 2 * MIXED_ATTENTION["layer_types"],
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "global_head_dim": 32,
+        "vocab_size_per_layer_input": 128,
+        "hidden_size_per_layer_input": 32,
+    },
+    "glm4": {},
+    "qwen3_5_text": LINEAR_ATTENTION,
+    "mixtral": {},
+    "qwen2_moe": {},
+}
+
+
+@pytest.fixture(autouse=True)
+def by_auto_gptqs_solver(quick, monkeypatch):
+    upstream("auto_gptq")
+    monkeypatch.setitem(sys.modules, "gptqmodel", None)
+    monkeypatch.setattr(quantizer, "_optimum_drives_auto_gptq", lambda: False)
+
+
+@pytest.fixture(params=FAMILIES)
+def family(request):
+    if request.param not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {request.param}")
+    return request.param
+
+
+@pytest.fixture
+def check(tmp_path):
+    """The model, and its checkpoint once loaded again, give the logits of that checkpoint unpacked."""
+
+    def run(model):
+        model.save_pretrained(tmp_path / "packed")
+        expected = oracle_logits(tmp_path / "packed", tmp_path / "unpacked")
+        assert_logits(logits(model), expected, "the model")
+        assert_logits(logits(AUTO.from_pretrained(tmp_path / "packed", device_map="cpu")), expected, "its checkpoint")
+        return expected
+
+    return run
+
+
+def dense_logits(folder):
+    return logits(AUTO.from_pretrained(folder, torch_dtype=torch.float32))
+
+
+def mean_error(got, expected):
+    return float((got - expected).norm() / expected.norm())
+
+
+def test_every_matrix_of_a_block_but_the_router_is_packed(family, check, tmp_path):
+    folder = save_tiny_model(family, **FAMILIES[family])
+    assert mean_error(check(quantized(folder, bits=8)), dense_logits(folder)) < 0.04
+    tensors = load_file(tmp_path / "packed/model.safetensors")
+    in_blocks = {key: tensor for key, tensor in tensors.items() if ".0." in key or ".1." in key}
+    dense = {key.split(".")[-2] for key, tensor in in_blocks.items() if key.endswith(".weight") and tensor.dim() > 1}
+    assert dense <= {"gate", "shared_expert_gate", "conv1d"}
+
+
+def test_each_block_is_calibrated_on_what_the_model_gives_it(family):
+    model, outputs = tiny_model(family, **FAMILIES[family]), []
+    blocks = getattr(model.base_model, "layers", None) or model.base_model.h
+    for block in blocks:
+        block.register_forward_hook(lambda _, __, out: outputs.append(out[0] if isinstance(out, tuple) else out))
+    with torch.no_grad():
+        model(TOKENS, use_cache=False)
+        expected, replay = list(outputs), Replay(model, blocks, {"input_ids": TOKENS})
+        for output in expected:
+            replay.advance(replay.arguments(torch.device("cpu")))
+            assert torch.equal(outputs[-1], output)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"bits": 3, "desc_act": True},
+        {"bits": 4, "sym": False, "group_size": -1, "true_sequential": False},
+        {"bits": 4, "sym": False, "group_size": 48, "batch_size": 2, "dataset": [TEXTS[0], TEXTS[1][:9]]},
+        {"bits": 8, "group_size": 128, "dataset": [{"input_ids": TOKENS}]},
+    ],
+    ids=lambda settings: ",".join(settings),
+)
+def test_widths_need_be_no_multiple_of_anything(settings, check):
+    folder = save_tiny_model(hidden_size=72, intermediate_size=101, head_dim=36, num_hidden_layers=1)
+    model = quantized(folder, **settings)
+    assert sum(isinstance(module, QuantizedLinear) for module in model.modules()) == 7
+    assert mean_error(check(model), dense_logits(folder)) < 4 * 2.0 ** -settings["bits"]
+
+
+def test_it_beats_rounding_to_nearest():
+    """At the greatest damping, and with one token, the solver learns next to nothing."""
+    folder = save_tiny_model()
+    calibrated, blind = (quantized(folder, **s) for s in ({}, {"dataset": ["~"], "damp_percent": 0.99}))
+    assert mean_error(logits(calibrated), dense_logits(folder)) < 0.7 * mean_error(logits(blind), dense_logits(folder))
+
+
+@pytest.mark.parametrize("packing", ["gptq", "gptq_v2"])
+def test_a_zero_point_of_0_survives(packing, check, tmp_path):
+    model = tiny_model(num_hidden_layers=1)
+    weight = model.model.layers[0].mlp.up_proj.weight.data
+    weight[::3] = weight[::3].abs() + 0.05
+    model.save_pretrained(tmp_path / "dense")
+    packed = quantized(tmp_path / "dense", sym=False, checkpoint_format=packing)
+    assert (packed.model.layers[0].mlp.up_proj.packed_weight().unpack().zeros == 0).any()
+    check(packed)
+    assert mean_error(dense_tensors(tmp_path / "packed")[0]["model.layers.0.mlp.up_proj.weight"], weight) < 0.12
+
+
+def test_an_idle_expert_is_rounded_and_the_budget_changes_nothing(monkeypatch):
+    folder = save_tiny_model("mixtral", num_hidden_layers=1)
+    at_once = quantized(folder, bits=8, dataset=["a"])
+    monkeypatch.setattr(stages, "_HESSIAN_BUDGET", 1)
+    assert torch.equal(logits(quantized(folder, bits=8, dataset=["a"])), logits(at_once))
+    assert mean_error(logits(at_once), dense_logits(folder)) < 0.04
+
+
+@pytest.mark.parametrize(
+    ("rest", "offloaded"), [("cpu", "disk"), pytest.param(0, "cpu", marks=pytest.mark.gpu)], ids=["disk", "cpu"]
+)
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+def test_an_offloaded_model(name, rest, offloaded, check, tmp_path):
+    folder = save_tiny_model(name, tie_word_embeddings=True)
+    places = dict.fromkeys(("model.embed_tokens", "model.rotary_emb", "model.layers.0", "lm_head"), rest)
+    places.update(dict.fromkeys(("model.layers.1", "model.norm"), offloaded))
+    model = quantized(folder, {"device_map": places, "offload_folder": tmp_path / "offload"}, bits=8)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert model.model.layers[1].self_attn.q_proj.qweight.is_meta == (offloaded == "cpu")
+    assert mean_error(check(model), dense_logits(folder)) < 0.04
+
+
+def test_the_listed_layers_alone_are_packed_and_progress_is_shown(check, tmp_path, capsys):
+    model = quantized(save_tiny_model(), modules_in_block_to_quantize=[["mlp.up_proj"], ["mlp.down_proj"]])
+    assert "Quantizing model.layers" in capsys.readouterr().err
+    check(model)
+    saved = json.loads((tmp_path / "packed/config.json").read_bytes())["quantization_config"]
+    assert saved["modules_in_block_to_quantize"] == [["mlp.up_proj", "mlp.down_proj"]] and not saved.get("dataset")
+    assert type(model.model.layers[0].mlp.gate_proj) is torch.nn.Linear
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"dataset": None}, "`dataset` of GPTQConfig is missing"),
+        ({"dataset": ["a", ""]}, "example 1 has no tokens"),
+        ({"dataset": [[1, 2]]}, "example 0 is neither"),
+        ({"tokenizer": None}, "tokenizer|no tokens"),
+        ({"block_name_to_quantize": "model.h"}, "block_name_to_quantize='model.h'"),
+        ({"modules_in_block_to_quantize": [["mlp.fc1"]]}, "names mlp.fc1"),
+        ({"backend": "marlin"}, "backend='marlin'"),
+        ({"checkpoint_format": "marlin"}, "format 'marlin'"),
+    ],
+)
+def test_bad_settings_are_refused_by_name(settings, cause):
+    if not hasattr(transformers.GPTQConfig(4), "backend") and settings.keys() & {"backend", "checkpoint_format"}:
+        pytest.skip("this GPTQConfig has no such setting")
+    with pytest.raises(ValueError, match=cause):
+        quantized(save_tiny_model(num_hidden_layers=1), **settings)
+
+
+def test_with_neither_library_the_error_names_both(monkeypatch):
+    monkeypatch.setitem(sys.modules, "auto_gptq.quantization", None)
+    with pytest.raises(ImportError, match=r"pip install gptqmodel.*pip install auto-gptq"):
+        quantized(save_tiny_model())
+
+
+def test_a_gptqmodel_that_does_not_fit_optimum_leaves_the_job_to_auto_gptq(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gptqmodel", ModuleType("gptqmodel"))
+    assert isinstance(quantized(save_tiny_model(num_hidden_layers=1)).hf_quantizer, quantizer.SolverQuantizer)
+
+
+def test_gptqmodel_keeps_the_job():
+    del sys.modules["gptqmodel"]
+    upstream("gptqmodel")
+    chosen = transformers.quantizers.AutoHfQuantizer.from_config(
+        transformers.GPTQConfig(4, dataset=TEXTS), pre_quantized=False
+    )
+    assert type(chosen).__name__ == "GptqHfQuantizer"
