@@ -47,7 +47,7 @@ PATCHES = (
         symptom="NameError: name 'QuantizeConfig' is not defined, when `GPTQConfig` is to quantize a dense model",
         cause="transformers and optimum now quantize only with gptqmodel, and before that only on a GPU.",
         upstream="https://github.com/huggingface/optimum/blob/main/optimum/gptq/quantizer.py",
-        fixes={"transformers.quantizers.auto": "quantizing.quantizer:install"},
+        fixes={"transformers.quantizers.auto": "quantizing.choice:install"},
         probe=".probes.gptq_config:quantize_gptq",
         errors=(
             "name 'QuantizeConfig' is not defined",

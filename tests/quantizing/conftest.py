@@ -1,19 +1,32 @@
 import gc
+import sys
 import tempfile
 
 import pytest
+
+from compat_patches.engine.settings import active
+from compat_patches.patches.transformers.quantizing import choice
+from tests.patches.libraries import upstream
 
 from .libraries import Awq, Gptq
 
 
 @pytest.fixture
-def quick(patches, monkeypatch, tmp_path):
-    monkeypatch.setenv("COMPAT_PATCHES_KERNELS", "torch")  # the interpreter adds nothing here but time
+def quick(monkeypatch, tmp_path):
+    monkeypatch.setattr(active, "kernels", "torch")  # the interpreter adds nothing here but time
     monkeypatch.setattr(gc, "collect", lambda: 0)  # AutoAWQ calls it at every step
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    patches()
 
 
 @pytest.fixture(params=[Awq, Gptq], ids=lambda library: library.name)
-def library(request, quick):
+def library(request, patches, quick):
+    patches(COMPAT_PATCHES_KERNELS="torch")
     return request.param()
+
+
+@pytest.fixture
+def by_auto_gptqs_solver(quick, monkeypatch):
+    """Whatever else could take the job of a `GPTQConfig`."""
+    upstream("auto_gptq")
+    monkeypatch.setitem(sys.modules, "gptqmodel", None)
+    monkeypatch.setattr(choice, "_optimum_drives_auto_gptq", lambda: False)

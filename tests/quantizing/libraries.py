@@ -66,7 +66,7 @@ def dense_tensors(folder):
             group, places = torch.arange(len(words)) // GROUP_SIZE, (0, 4, 1, 5, 2, 6, 3, 7)
             codes, zeros = _nibbles(words, places), _nibbles(zeros, places)
         weight = (codes - zeros[group]) * scales[group].float()  # as GPT-2 stores it
-        tensors[layer + "weight"] = weight if config["model_type"] == "gpt2" else weight.T.contiguous()
+        tensors[layer + "weight"] = (weight if config["model_type"] == "gpt2" else weight.T).contiguous()
     return tensors, config
 
 

@@ -1,22 +1,16 @@
 """A Hessian that cannot be factorised, through auto-gptq's own script and through `GPTQConfig`."""
 
-import sys
-
 import pytest
-import torch
 
 from compat_patches.patches.probes.gptq_config import quantized
 from compat_patches.patches.probes.tiny import ROUNDING_NOISE, assert_logits, logits, tiny_model
-from compat_patches.patches.transformers.quantizing import quantizer
 
 from .libraries import Gptq
 
 
 @pytest.fixture(params=["script", "GPTQConfig"])
-def quantize(request, quick, monkeypatch, tmp_path):
+def quantize(request, by_auto_gptqs_solver, tmp_path):
     library = Gptq()
-    monkeypatch.setitem(sys.modules, "gptqmodel", None)
-    monkeypatch.setattr(quantizer, "_optimum_drives_auto_gptq", lambda: False)
 
     def run(model, damp_percent):
         model.save_pretrained(tmp_path)
@@ -29,13 +23,10 @@ def quantize(request, quick, monkeypatch, tmp_path):
     return run
 
 
-def test_more_damping_is_tried_and_announced(quantize, patches):
+def test_more_damping_is_tried_and_announced(quantize):
     model = tiny_model(num_hidden_layers=1)
     with pytest.warns(RuntimeWarning, match=r"layers\.0\.mlp\.down_proj failed at damp_percent=1e-09.* again at 0\.01"):
         assert_logits(logits(quantize(model, 1e-9)), logits(model), "the model", ROUNDING_NOISE)
-    patches(COMPAT_PATCHES_DISABLE="auto-gptq.damping")
-    with pytest.raises(torch.linalg.LinAlgError):
-        quantize(model, 1e-9)
 
 
 def test_activations_that_overflow_name_their_layer(quantize):

@@ -12,11 +12,14 @@ from safetensors.torch import load_file
 from compat_patches.layers.linear import QuantizedLinear
 from compat_patches.patches.probes.gptq_config import TEXTS, quantized
 from compat_patches.patches.probes.tiny import TOKENS, assert_logits, logits, save_tiny_model, tiny_model
-from compat_patches.patches.transformers.quantizing import quantizer, stages
+from compat_patches.patches.transformers.quantizing import stages
+from compat_patches.patches.transformers.quantizing.quantizer import SolverQuantizer
 from compat_patches.patches.transformers.quantizing.replay import Replay
 from tests.patches.libraries import upstream
 
 from .libraries import dense_tensors, oracle_logits
+
+pytestmark = pytest.mark.usefixtures("by_auto_gptqs_solver")
 
 AUTO = transformers.AutoModelForCausalLM
 MIXED_ATTENTION = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 4}
@@ -43,13 +46,6 @@ FAMILIES = {
     "mixtral": {},
     "qwen2_moe": {},
 }
-
-
-@pytest.fixture(autouse=True)
-def by_auto_gptqs_solver(quick, monkeypatch):
-    upstream("auto_gptq")
-    monkeypatch.setitem(sys.modules, "gptqmodel", None)
-    monkeypatch.setattr(quantizer, "_optimum_drives_auto_gptq", lambda: False)
 
 
 @pytest.fixture(params=FAMILIES)
@@ -198,7 +194,7 @@ def test_with_neither_library_the_error_names_both(monkeypatch):
 
 def test_a_gptqmodel_that_does_not_fit_optimum_leaves_the_job_to_auto_gptq(monkeypatch):
     monkeypatch.setitem(sys.modules, "gptqmodel", ModuleType("gptqmodel"))
-    assert isinstance(quantized(save_tiny_model(num_hidden_layers=1)).hf_quantizer, quantizer.SolverQuantizer)
+    assert isinstance(quantized(save_tiny_model(num_hidden_layers=1)).hf_quantizer, SolverQuantizer)
 
 
 def test_gptqmodel_keeps_the_job():

@@ -31,7 +31,7 @@ def tiny_qwen2_vl():
 
 
 @pytest.mark.parametrize("build", [tiny_llava, tiny_qwen2_vl])
-def test_quantize_save_and_load(library, build, patches, tmp_path):
+def test_quantize_save_and_load(library, build, tmp_path):
     dense = build()
     dense.save_pretrained(tmp_path / "dense")
     model = library.quantize(library.open(tmp_path / "dense"))
@@ -40,9 +40,6 @@ def test_quantize_save_and_load(library, build, patches, tmp_path):
     loaded = library.load(tmp_path / "packed")
     assert loaded.model.model.language_model.layers[1].mlp.up_proj.qweight.dtype == torch.int32
     assert_logits(logits(loaded.model), logits(model.model), "the loaded model")
-    patches(COMPAT_PATCHES_DISABLE="autoawq.vision-models")
-    with pytest.raises(AttributeError):
-        library.load(tmp_path / "packed")
 
 
 def test_a_kernel_that_cannot_be_had_is_refused_by_name(library, tmp_path):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 _OWN_KEYS = ("rope_theta", "partial_rotary_factor")  # 5 keeps these among the rope parameters
+_WITH_TWO_ROPES_IN_4 = ("gemma3", "olmo3")
 _GPT_NEOX_KEYS = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
 
 
@@ -37,7 +38,9 @@ def add_older_names(settings: dict[str, Any]) -> None:
 
 
 def _older_rope_settings(rope: dict[str, Any], model_type: str | None) -> dict[str, Any]:
-    if "sliding_attention" in rope:  # Gemma 3 has one set for each kind of layer
+    if "sliding_attention" in rope:  # one set for each kind of layer
+        if not str(model_type).startswith(_WITH_TWO_ROPES_IN_4):
+            return {}  # 4 cannot load the family, and 5 would take `rope_scaling` for the whole of `rope_parameters`
         local = rope["sliding_attention"]["rope_theta"]
         return {**_older_rope_settings(rope.get("full_attention") or {}, model_type), "rope_local_base_freq": local}
     names = _GPT_NEOX_KEYS if model_type == "gpt_neox" else {}

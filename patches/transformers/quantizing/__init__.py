@@ -1,1 +1,1 @@
-"""`from_pretrained(dense, quantization_config=GPTQConfig(...))` with auto-gptq's solver. Start at quantizer.py."""
+"""`from_pretrained(dense, quantization_config=GPTQConfig(...))` with auto-gptq's solver. Start at choice.py."""
