@@ -20,6 +20,11 @@ class GpuInfo(NamedTuple):
         """Whether this Triton can take a tile from its words to this GPU's tensor cores within registers."""
         return self.capability >= (8, 0) and self.triton >= (3, 5)
 
+    def has_tensor_cores(self, dtype: torch.dtype) -> bool:
+        """Whether Triton's products use them. It dropped a V100's in release 3.2, and a T4's in 3.3."""
+        kept_until = (3, 2) if self.capability >= (7, 5) else (3, 1)
+        return self.capability >= (8, 0) or (dtype is torch.float16 and self.triton <= kept_until)
+
     @property
     def has_pdl(self) -> bool:
         """Whether a kernel may begin while the one before it ends: programmatic dependent launch."""

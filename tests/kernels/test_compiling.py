@@ -39,9 +39,12 @@ def compile_for(sm, kernel, layout, dtype, variant):
     constants = {name: variant[name] for name in kernel.arg_names if name in variant}
     signature = {name: f"*{pointers[name]}" if name in pointers else "i32" for name in kernel.arg_names}
     aligned = [index for index, name in enumerate(kernel.arg_names) if name in pointers]
-    if triton_release() < (3, 2):
+    if triton_release() < (3, 3):
         signature = {name: kind for name, kind in signature.items() if name not in constants}
-        hints = triton.compiler.AttrsDescriptor(tuple(aligned), ())
+        if triton_release() < (3, 2):
+            hints = triton.compiler.AttrsDescriptor(tuple(aligned), ())
+        else:
+            hints = triton.backends.compiler.AttrsDescriptor.from_hints(dict.fromkeys(aligned, 16))
     else:
         signature |= dict.fromkeys(constants, "constexpr")
         hints = {(index,): [["tt.divisibility", 16]] for index in aligned}
@@ -93,9 +96,10 @@ def compile_all(sm):
             continue
         tiling = tiling_of(layout)
         tiles = tiling.tiles(act_order, card)
-        variants = [constexprs.for_matmul(tiling, act_order, tile, card) for tile in tiles if not tile.is_gemv]
+        special = [tile for tile in tiles if tile.is_gemv and act_order]
+        variants = [constexprs.for_matmul(tiling, act_order, tile, card) for tile in tiles if tile not in special]
         jobs = [(matmul_kernel, variant) for variant in variants]
-        jobs += [(act_order_gemv_kernel, constexprs.for_gemv(tiling, tile)) for tile in tiles if tile.is_gemv]
+        jobs += [(act_order_gemv_kernel, constexprs.for_act_order_gemv(tiling, tile)) for tile in special]
         if name == "awq":  # the grouped kernel has the matmul kernel's loop, so one layout shows that it compiles
             jobs += [(grouped_kernel, {**variant, "MOE": True, "HAS_GAPS": False}) for variant in variants]
             jobs += [(grouped_kernel, {**variants[0], "MOE": moe, "HAS_GAPS": moe}) for moe in (False, True)]

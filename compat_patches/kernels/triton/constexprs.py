@@ -19,13 +19,14 @@ def for_matmul(tiling: Tiling, act_order: bool, tile: Tile, gpu: GpuInfo) -> dic
         "NUM_WARPS": tile.warps,
         "ADJACENT": tile.adjacent,
         "REGROUP": tile.regroups,
+        "STAGED": tile.is_staged,
         "NUM_STAGES": tile.stages,
         "USE_WGMMA": gpu.capability[0] == 9 and tile.warps >= 4,
         **launch_options(tile.warps, gpu.has_pdl and tile.block_m <= 32, tile.stages),
     }
 
 
-def for_gemv(tiling: Tiling, tile: Tile) -> dict[str, Any]:
+def for_act_order_gemv(tiling: Tiling, tile: Tile) -> dict[str, Any]:
     unpacking = tiling.constexprs(True, tile)
     used = {name: unpacking[name] for name in ("BITS", "ZERO_OFFSET", "N_ALIGN", "K_ALIGN", "BLOCK_N", "BLOCK_K")}
     return {**used, "NUM_WARPS": tile.warps, "num_warps": tile.warps, "num_stages": tile.stages}

@@ -21,6 +21,7 @@ _ADDING_A_ROW = 700  # of partial sums
 _EXPANDING = 650  # for each input
 _DENSE_ROW = 0.54  # cuBLAS, for each input
 _SECOND_LAUNCH = 60_000  # partly for the host, which pays more for it than the card does
+_EXPANDING_WITHOUT_TENSOR_CORES = 96  # in the unit of `Tile.unpacking`
 _MOST_BLOCKS = 6  # of rows; beyond, a tile is slower than its cost says
 _COLUMNS = 128  # of the program that sets the unit
 _WEIGHTS_PER_TURN = 64 << 20  # unpacking as many takes about as long as one turn of the Python loop over the experts
@@ -71,13 +72,14 @@ def choose_launch(layout: Layout, tiles: tuple[Tile, ...], rows: int, gpu: GpuIn
 def choose_tile(tiles: tuple[Tile, ...], rows: int, gpu: GpuInfo) -> Tile | None:
     """The cheapest tile for a layer that fills the card, or None where expanding it and calling cuBLAS is cheaper."""
     widest = tiles[-1].block_m
+    if widest == 1:
+        return tiles[-1] if rows * (1 + tiles[-1].unpacking) <= _EXPANDING_WITHOUT_TENSOR_CORES else None
     most_blocks = _MOST_BLOCKS if widest == 128 and gpu.capability[0] == 9 else 2 if widest >= 64 else 1
     return None if rows > widest * most_blocks else cheapest_tile(tiles, rows)
 
 
 def cheapest_tile(tiles: tuple[Tile, ...], rows: int) -> Tile:
-    """Each block of rows unpacks the weight again, at about the cost of 24 more rows."""
-    return min(tiles, key=lambda tile: ceil_div(rows, tile.block_m) * (tile.block_m + 24))
+    return min(tiles, key=lambda tile: ceil_div(rows, tile.block_m) * (tile.block_m + tile.unpacking))
 
 
 def choose_splits(layout: Layout, tile: Tile, programs: int, rows: int, gpu: GpuInfo) -> int:

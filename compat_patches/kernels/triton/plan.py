@@ -52,16 +52,20 @@ class Plan:
         layout, gpu = spec.layout, self.device.gpu
         tiling = tiling_of(replace(layout, out_features=math.gcd(*widths)))  # whose alignment holds for every part
         self.tiles = tiling.tiles(spec.act_order, gpu) if dtype != torch.float32 else ()
+        if spec.act_order and weights is not Weights.ONE:  # its kernel for one row reads no table
+            self.tiles = tuple(tile for tile in self.tiles if not tile.is_gemv)
+        if not gpu.has_tensor_cores(dtype):  # the other tiles are then slower than expanding, which experts cannot
+            for_one_row = tuple(tile for tile in self.tiles if tile.is_gemv)
+            self.tiles = for_one_row or (self.tiles if weights is Weights.EXPERTS else ())
         pointers = (dtype, dtype, torch.float32, *spec.dtypes)
         if weights is Weights.ONE:
             self._sizes: tuple[int, ...] = (self.width, layout.in_features, layout.groups, tiling.period)
         else:
             self._sizes = (*[*widths, 0, 0][:3], layout.in_features, layout.groups)
-            self.tiles = tuple(tile for tile in self.tiles if not tile.is_gemv)
 
         def kernel_for(tile: Tile) -> CompiledKernel:
-            if tile.is_gemv:
-                return CompiledKernel(act_order_gemv_kernel, pointers, constexprs.for_gemv(tiling, tile))
+            if tile.is_gemv and spec.act_order:
+                return CompiledKernel(act_order_gemv_kernel, pointers, constexprs.for_act_order_gemv(tiling, tile))
             constants = constexprs.for_matmul(tiling, spec.act_order, tile, gpu)
             if weights is Weights.ONE:
                 return CompiledKernel(matmul_kernel, pointers, constants)

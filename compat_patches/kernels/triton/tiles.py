@@ -21,10 +21,12 @@ class Tile(NamedTuple):
     resident: int = 2  # programs that a multiprocessor needs to be busy
     regroups: bool = False  # whether k is reordered for the tensor cores' sake
     shortest: int = 1024  # inputs that a split needs to repay adding up the partial sums
+    unpacking: int = 24  # what each block of rows pays to unpack the weight again, as a number of rows
+    is_staged: bool = False  # whether jit/staged.py runs it
 
     @property
     def is_gemv(self) -> bool:
-        """Whether this is a tile of the kernel for one row, which uses no tensor cores."""
+        """Whether this is a tile of a kernel for one row, which uses no tensor cores."""
         return self.block_m == 1
 
 
@@ -38,6 +40,8 @@ class Tiling:
     expands_transposed = False  # whether the dequantize kernel writes [N, K]
     period = 1  # see HqqTiling
     _narrow_adjacent = 4  # `Tile.adjacent` for up to 16 rows
+    _gemv_step = 128  # `Tile.block_k` for one row
+    _has_staged_form = True
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
@@ -51,9 +55,12 @@ class Tiling:
 
     def tiles(self, act_order: bool, gpu: GpuInfo) -> tuple[Tile, ...]:
         """Every tile that a layer can need, narrowest first. They do not depend on its size."""
-        if not gpu.unpacks_in_registers:  # Triton 3.1 cannot stage a load whose address comes from another
-            return (Tile(16, 128, 64, warps=4, stages=1 if act_order else 2, resident=4),)
-        return self._register_tiles(act_order, gpu)
+        if gpu.unpacks_in_registers:
+            return (*(self._gemv_tiles(act_order) if act_order else ()), *self._register_tiles(act_order, gpu))
+        if self._has_staged_form and self.layout.bits == 4 and (step := self._longest_run(act_order)) >= 32:
+            return *self._gemv_tiles(act_order), Tile(16, 128, step, 4, 1, resident=4, shortest=512, is_staged=True)
+        # Triton 3.1 cannot prefetch a load whose address comes from another.
+        return *self._gemv_tiles(act_order), Tile(16, 128, 64, warps=4, stages=1 if act_order else 2, resident=4)
 
     def span(self, act_order: bool, tile: Tile) -> int:
         """How many weights of a tile share a scale."""
@@ -80,6 +87,16 @@ class Tiling:
             "BLOCK_K": tile.block_k,
         }
 
+    def _longest_run(self, act_order: bool) -> int:
+        """How many neighbouring inputs, up to 128, always share a group."""
+        return 1 if act_order else math.gcd(self.layout.in_features, self.layout.group_size, 128)
+
+    def _gemv_tiles(self, act_order: bool) -> tuple[Tile, ...]:
+        """A thread takes a run of 32 inputs, and one word of AWQ's columns or four of GPTQ's."""
+        if self._longest_run(act_order) < 32:
+            return ()
+        return (Tile(1, 128, self._gemv_step, warps=4, stages=1, resident=6, shortest=256, unpacking=11),)
+
     def _register_tiles(self, act_order: bool, gpu: GpuInfo) -> tuple[Tile, ...]:
         bits, adjacent = self.layout.bits, self._narrow_adjacent
         if self.span(act_order, DEQUANTIZE_TILE) < 16:  # the scales outweigh the codes, so a step is short
@@ -102,6 +119,7 @@ class Tiling:
 
 class AwqTiling(Tiling):
     _narrow_adjacent = 8
+    _gemv_step = 256
 
 
 class GptqTiling(Tiling):
@@ -115,13 +133,16 @@ class GptqTiling(Tiling):
     def constexprs(self, act_order: bool, tile: Tile) -> dict[str, Any]:
         return {**super().constexprs(act_order, tile), "ZERO_OFFSET": self.layout.zero_offset}
 
-    def _register_tiles(self, act_order: bool, gpu: GpuInfo) -> tuple[Tile, ...]:
-        tiles = super()._register_tiles(act_order, gpu)
+    def _gemv_tiles(self, act_order: bool) -> tuple[Tile, ...]:
         if not act_order or self.layout.bits == 3:
-            return tiles
-        # In the kernel for one row, a thread takes one row of `qweight`, and the columns of one word of zeros.
+            return super()._gemv_tiles(act_order)
+        # In the act-order kernel, a thread takes one row of `qweight`, and the columns of one word of zeros.
         fields, warps = 32 // self.layout.bits, 8
-        return Tile(1, 16 * fields, 2 * warps * fields, warps, stages=1, shortest=512), *tiles
+        return (Tile(1, 16 * fields, 2 * warps * fields, warps, stages=1, shortest=512),)
+
+
+class FloatZerosTiling(GptqTiling):
+    _has_staged_form = False
 
 
 class HqqTiling(Tiling):
@@ -150,6 +171,9 @@ class HqqTiling(Tiling):
     def constexprs(self, act_order: bool, tile: Tile) -> dict[str, Any]:
         return {**super().constexprs(act_order, tile), "GROUP_SIZE": 0, "N_ALIGN": 1}
 
+    def _longest_run(self, act_order: bool) -> int:
+        return 1  # its groups run along the outputs
+
     def _register_tiles(self, act_order: bool, gpu: GpuInfo) -> tuple[Tile, ...]:
         bits, slots = self.layout.bits, self._slots
         middle = {
@@ -170,7 +194,7 @@ class HqqTiling(Tiling):
 _TILINGS: dict[type[Layout], type[Tiling]] = {
     AwqLayout: AwqTiling,
     GptqLayout: GptqTiling,
-    FloatZerosLayout: GptqTiling,
+    FloatZerosLayout: FloatZerosTiling,
     HqqLayout: HqqTiling,
 }
 

@@ -54,7 +54,7 @@ def grouped_kernel(
     GROUP_SIZE: tl.constexpr, SPAN: tl.constexpr, ZERO_OFFSET: tl.constexpr, ACT_ORDER: tl.constexpr,
     N_ALIGN: tl.constexpr, K_ALIGN: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr,
     NUM_WARPS: tl.constexpr, ADJACENT: tl.constexpr, NUM_STAGES: tl.constexpr, USE_WGMMA: tl.constexpr,
-    USE_PDL: tl.constexpr, REGROUP: tl.constexpr, MOE: tl.constexpr, HAS_GAPS: tl.constexpr,
+    USE_PDL: tl.constexpr, REGROUP: tl.constexpr, STAGED: tl.constexpr, MOE: tl.constexpr, HAS_GAPS: tl.constexpr,
 ) -> None:
     """The five weight arguments are one table of [parts, experts, 5] entries, under each tensor's type.
 
@@ -89,6 +89,7 @@ def grouped_kernel(
             address_in_table(zeros, entry + 2), address_in_table(g_idx, entry + 3), source, place < count, tile,
             tl.cdiv(N, BLOCK_N), splits, N, K, groups, 1, FORMAT, BITS, GROUP_SIZE, SPAN, ZERO_OFFSET, ACT_ORDER,
             N_ALIGN, K_ALIGN, BLOCK_N, BLOCK_K, BLOCK_M, NUM_WARPS, ADJACENT, NUM_STAGES, USE_WGMMA, USE_PDL, REGROUP,
+            STAGED,
         )
         column, live_column = columns_of(tile, N, 1, FORMAT, BITS, SPAN, N_ALIGN, BLOCK_N)
         width = (N0 + N1 + N2) // N_ALIGN * N_ALIGN

@@ -3,16 +3,20 @@
     out[M, N] = x[M, K] @ ((code - zero) * scale)[K, N] + bias[N]
 
 It computes the transposed product. The weight is then the left operand, which may stay in registers, and BLOCK_M may
-be as small as 8. The grid is (blocks of rows, tiles of columns, splits of K).
+be as small as 8. gemv.py and staged.py have the loops for older cards and releases.
+
+The grid is (blocks of rows, tiles of columns, splits of K).
 """
 
 import triton
 import triton.language as tl
 
+from .gemv import awq_sums, gptq_sums
 from .half2 import from_floats, multiply, to_floats
 from .hopper import assume, pdl_launch_dependents, pdl_wait, prefetch, wgmma_wait
 from .mma import add_product, from_mma_order, to_mma_order
 from .split_k import peek_counter, store_sums
+from .staged import staged_sums
 from .unpack import columns_of, unpack
 
 
@@ -24,14 +28,14 @@ def matmul_kernel(
     GROUP_SIZE: tl.constexpr, SPAN: tl.constexpr, ZERO_OFFSET: tl.constexpr, ACT_ORDER: tl.constexpr,
     N_ALIGN: tl.constexpr, K_ALIGN: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr,
     NUM_WARPS: tl.constexpr, ADJACENT: tl.constexpr, NUM_STAGES: tl.constexpr, USE_WGMMA: tl.constexpr,
-    USE_PDL: tl.constexpr, REGROUP: tl.constexpr,
+    USE_PDL: tl.constexpr, REGROUP: tl.constexpr, STAGED: tl.constexpr,
 ) -> None:
     row, tile = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[None, :], tl.program_id(1)
     N = N // N_ALIGN * N_ALIGN  # tells the compiler that wide loads are aligned
     total, seen = multiply_tile(
         x, scratch, qweight, scales, zeros, g_idx, row % M, row < M, tile, tl.num_programs(1), splits, N, K, groups,
         period, FORMAT, BITS, GROUP_SIZE, SPAN, ZERO_OFFSET, ACT_ORDER, N_ALIGN, K_ALIGN, BLOCK_N, BLOCK_K, BLOCK_M,
-        NUM_WARPS, ADJACENT, NUM_STAGES, USE_WGMMA, USE_PDL, REGROUP,
+        NUM_WARPS, ADJACENT, NUM_STAGES, USE_WGMMA, USE_PDL, REGROUP, STAGED,
     )
     column, live_column = columns_of(tile, N, period, FORMAT, BITS, SPAN, N_ALIGN, BLOCK_N)
     store_sums(total, out, scratch, bias, seen, row, row < M, column, live_column, M, N, splits, has_bias, NUM_WARPS)
@@ -45,36 +49,69 @@ def multiply_tile(
     GROUP_SIZE: tl.constexpr, SPAN: tl.constexpr, ZERO_OFFSET: tl.constexpr, ACT_ORDER: tl.constexpr,
     N_ALIGN: tl.constexpr, K_ALIGN: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr,
     NUM_WARPS: tl.constexpr, ADJACENT: tl.constexpr, NUM_STAGES: tl.constexpr, USE_WGMMA: tl.constexpr,
-    USE_PDL: tl.constexpr, REGROUP: tl.constexpr,
+    USE_PDL: tl.constexpr, REGROUP: tl.constexpr, STAGED: tl.constexpr,
 ) -> "tuple[tl.tensor, tl.tensor]":
     """This split's [BLOCK_N, BLOCK_M] sums of x[source] @ weight, for one of the weight's `tiles` tiles of columns.
 
     Also returns the `seen` that `store_sums` needs. `source` and `live_row` are [1, BLOCK_M]. Every `source` must be a
-    row of x: a wide tile reads the rows that are not live too, which is cheaper there than masking.
+    row of x: some tiles read the rows that are not live too, which is cheaper there than masking.
     """
-    DTYPE: tl.constexpr = x.dtype.element_ty
-    # bf16's mantissa is too short for an 8-bit code, or for HQQ's fractional zeros.
-    UNPACKED: tl.constexpr = tl.float16 if BITS == 8 or FORMAT == "hqq" else DTYPE
-    WHOLE: tl.constexpr = K_ALIGN >= BLOCK_K
-    # In a wide tile a thread's share of an AWQ word is one half, which holds every other column.
-    STRIDE: tl.constexpr = 2 if FORMAT == "awq" and (ADJACENT > 1 and NUM_WARPS >= 4) else 1
     K, split = K // K_ALIGN * K_ALIGN, tl.program_id(2)
     steps = tl.cdiv(K, BLOCK_K)
     first, last = split * steps // splits, (split + 1) * steps // splits
-
     if USE_PDL:
-        if FORMAT != "hqq" and (WHOLE and N_ALIGN >= BLOCK_N):
+        if FORMAT != "hqq" and (K_ALIGN >= BLOCK_K and N_ALIGN >= BLOCK_N):
             # The first two steps of a split are one stretch of memory. Each tile fetches a share of it.
             STEP: tl.constexpr = BLOCK_N * BLOCK_K * BITS // 8
             share = tl.minimum(last - first, 2) * STEP
             prefetch(qweight.to(tl.int64) + first.to(tl.int64) * STEP * tiles + tile * share, share)
         pdl_wait()
-    # The next kernel's prefetch should start as this one's last loads do, while its blocks can still spread evenly.
-    handover = last - tl.maximum(3, (last - first) // 6)
 
     seen = peek_counter(scratch, splits)
-    x_rows = x + source * K
-    live_x = tl.full(source.shape, 1, tl.int1) if BLOCK_M > 32 else live_row
+    if BLOCK_M == 1 and FORMAT == "awq":
+        total = awq_sums(
+            x + tl.max(source) * K, qweight, scales, zeros, tile, first, last, N, K, GROUP_SIZE, N_ALIGN, BLOCK_N,
+            BLOCK_K,
+        )[:, None]
+    elif BLOCK_M == 1:
+        total = gptq_sums(
+            x + tl.max(source) * K, qweight, scales, zeros, tile, first, last, N, K, BITS, GROUP_SIZE, ZERO_OFFSET,
+            N_ALIGN, BLOCK_N, BLOCK_K, FORMAT == "float-zeros",
+        )[:, None]
+    elif STAGED:
+        total = staged_sums(
+            x + tl.trans(source) * K, qweight, scales, zeros, tile, first, last, N, FORMAT, GROUP_SIZE, ZERO_OFFSET,
+            N_ALIGN, BLOCK_N, BLOCK_K,
+        )
+    else:
+        total = tile_sums(
+            x + source * K, live_row, qweight, scales, zeros, g_idx, tile, first, last, N, K, groups, period, FORMAT,
+            BITS, GROUP_SIZE, SPAN, ZERO_OFFSET, ACT_ORDER, N_ALIGN, K_ALIGN, BLOCK_N, BLOCK_K, BLOCK_M, NUM_WARPS,
+            ADJACENT, NUM_STAGES, USE_WGMMA, USE_PDL, REGROUP,
+        )
+    return total, seen
+
+
+@triton.jit
+def tile_sums(
+    x_rows: tl.tensor, live_row: tl.tensor, qweight: tl.tensor, scales: tl.tensor, zeros: tl.tensor, g_idx: tl.tensor,
+    tile: tl.tensor, first: tl.tensor, last: tl.tensor, N: tl.tensor, K: tl.tensor, groups: tl.tensor,
+    period: tl.tensor, FORMAT: tl.constexpr, BITS: tl.constexpr, GROUP_SIZE: tl.constexpr, SPAN: tl.constexpr,
+    ZERO_OFFSET: tl.constexpr, ACT_ORDER: tl.constexpr, N_ALIGN: tl.constexpr, K_ALIGN: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, NUM_WARPS: tl.constexpr,
+    ADJACENT: tl.constexpr, NUM_STAGES: tl.constexpr, USE_WGMMA: tl.constexpr, USE_PDL: tl.constexpr,
+    REGROUP: tl.constexpr,
+) -> tl.tensor:
+    """The steps from `first` to `last` on the tensor cores, for any format."""
+    DTYPE: tl.constexpr = x_rows.dtype.element_ty
+    # bf16's mantissa is too short for an 8-bit code, or for HQQ's fractional zeros.
+    UNPACKED: tl.constexpr = tl.float16 if BITS == 8 or FORMAT == "hqq" else DTYPE
+    WHOLE: tl.constexpr = K_ALIGN >= BLOCK_K
+    # In a wide tile a thread's share of an AWQ word is one half, which holds every other column.
+    STRIDE: tl.constexpr = 2 if FORMAT == "awq" and (ADJACENT > 1 and NUM_WARPS >= 4) else 1
+    # The next kernel's prefetch should start as this one's last loads do, while its blocks can still spread evenly.
+    handover = last - tl.maximum(3, (last - first) // 6)
+    live_x = tl.full(x_rows.shape, 1, tl.int1) if BLOCK_M > 32 else live_row
 
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     if USE_WGMMA:
@@ -99,4 +136,4 @@ def multiply_tile(
             scaled = multiply(centred, from_floats(scale.to(DTYPE), BLOCK_K // 2), ready, DTYPE)
             scaled = to_mma_order(scaled, NUM_WARPS, ADJACENT, STRIDE)
             total = add_product(total, scaled, x_rows, live_x, start, K, WHOLE, ADJACENT, REGROUP)
-    return from_mma_order(total, NUM_WARPS, ADJACENT, STRIDE), seen
+    return from_mma_order(total, NUM_WARPS, ADJACENT, STRIDE)
