@@ -13,6 +13,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from compat_patches.checkpoints.build import pack_layers
+from compat_patches.checkpoints.dialects import DIALECTS
+from compat_patches.checkpoints.files import Checkpoint
+from compat_patches.checkpoints.fill import Place, fill
+from tests import writers
 from tests.oracle import load_into, random_weight
 
 Built = tuple[nn.Module, Tensor]
@@ -75,6 +80,17 @@ def hqq(k: int, n: int, bits: int, group_size: int) -> Built:
     return Functional(launch, weight.qweight, weight.scales, weight.zeros), weight.dense
 
 
+def as_loaded(writer: writers.Writer, k: int, n: int) -> Built:
+    """The layer that our loader makes of this tool's tensors."""
+    tensors, exact = writer.pack("0", torch.randn(n, k, device="cuda") * 0.02)
+    checkpoint = Checkpoint("", {f"0.{name}": tensor for name, tensor in tensors.items()})
+    model = nn.Sequential(nn.Linear(k, n, bias=False, device="meta"))
+    scheme = DIALECTS[writer.settings["quant_method"]](writer.settings)
+    (layer,), _ = pack_layers(model, checkpoint, {key: key for key in checkpoint.tensors}, scheme)
+    fill([(layer, Place(torch.device("cuda"), is_offloaded=False))])
+    return layer.module, exact.T
+
+
 def symmetric_codes(k: int, n: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     """Codes [N, K], scales [N, K/128] and the weight, for the peers that repack."""
     codes = torch.randint(0, 16, (n, k), dtype=torch.uint8, device="cuda")
@@ -133,6 +149,19 @@ def options() -> list[Contender]:
         found.append(Contender("GPTQ, act-order", partial(gptq, act_order=True), True))
         found += [Contender(f"GPTQ, {bits} bits", partial(gptq, bits=bits), True) for bits in (2, 3, 8)]
     return found
+
+
+def formats() -> list[Contender]:
+    """All at 4 bits. The last two have the group size that is HQQ's default."""
+    tools = {
+        "GPTQ": writers.gptq(group_size=128),
+        "compressed-tensors": writers.compressed_tensors(group_size=128),
+        "auto-round": writers.auto_round(group_size=128),
+        "HQQ": writers.hqq(group_size=128),
+        "GPTQ, group 64": writers.gptq(group_size=64),
+        "HQQ, group 64": writers.hqq(group_size=64),
+    }
+    return [Contender(name, functools.partial(as_loaded, writer), True) for name, writer in tools.items()]
 
 
 def mixtral_offloading() -> list[Contender]:

@@ -1,4 +1,7 @@
-"""Time and peak memory of `from_pretrained` on 4-bit checkpoints a factor of ten apart. Needs Linux, and no GPU."""
+"""Time and peak memory of `from_pretrained` on 4-bit checkpoints a factor of ten apart. Needs Linux, and no GPU.
+
+With --gpu, instead loads a checkpoint of Qwen3-30B-A3B's shape onto a GPU whose memory is capped at 1.1 times its size.
+"""
 
 from __future__ import annotations
 
@@ -18,12 +21,16 @@ from safetensors.torch import load_file, save_file
 import compat_patches  # noqa: F401
 from compat_patches.patches.probes.tiny import write_checkpoint
 
+from . import real_shapes
+from .timing import machine, wall_seconds
+
 SIZES = {"hidden_size": 2048, "num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": 128}
 MODELS = {
     "AWQ Llama": ("awq", "llama", {"intermediate_size": 8192}),
     "GPTQ Mixtral": ("gptq", "mixtral", {"intermediate_size": 512, "num_local_experts": 16, "num_experts": 16}),
 }
 LAYER_COUNTS = (4, 40)
+LARGE_MODEL, CAP = "Qwen3-30B-A3B", 1.1
 
 
 def repeat_layers(source: Path, target: Path, count: int) -> None:
@@ -60,9 +67,30 @@ def measure(warm_up: Path, folder: Path) -> tuple[float, float]:
     return min(timeit.repeat(lambda: load(folder), "gc.enable()", number=1, repeat=3)), max(samples) - samples[0]
 
 
-def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    print(f"transformers {transformers.__version__}\n")
+def measure_under_cap(folder: Path, cap: float) -> tuple[float, int]:
+    """Seconds, and the most GPU memory that torch has reserved by the end of the load. The cap holds for a call too."""
+    torch.cuda.set_per_process_memory_fraction(cap / torch.cuda.get_device_properties(0).total_memory)
+    model_class, models = transformers.Qwen3MoeForCausalLM, []
+    seconds = wall_seconds(lambda: models.append(model_class.from_pretrained(folder, device_map="cuda")))
+    peak = torch.cuda.max_memory_reserved()
+    with torch.no_grad():
+        assert models[0](torch.arange(8, device="cuda")[None]).logits.isfinite().all()
+    return seconds, peak
+
+
+def on_gpu(methods: list[str]) -> None:
+    """The files have just been written, so they are read from the page cache."""
+    print(f"{machine()}\n\n| {LARGE_MODEL} | Checkpoint | Peak GPU memory | Time |\n{'|---' * 4}|")
+    for method in methods:
+        with tempfile.TemporaryDirectory() as temporary:
+            real_shapes.write_checkpoint(Path(temporary), LARGE_MODEL, method)
+            size = sum(file.stat().st_size for file in Path(temporary).glob("*.safetensors"))
+            with multiprocessing.get_context("spawn").Pool(1) as fresh_process:
+                seconds, peak = fresh_process.apply(measure_under_cap, (Path(temporary), CAP * size))
+        print(f"| {method} | {size / 2**30:.1f} GiB | {peak / 2**30:.1f} GiB | {seconds:.1f} s |", flush=True)
+
+
+def on_cpu() -> None:
     print(f"| Model | Layers | Checkpoint | Peak memory | Time |\n{'|---' * 5}|")
     for name, (method, family, sizes) in MODELS.items():
         with tempfile.TemporaryDirectory() as temporary:
@@ -76,6 +104,14 @@ def main() -> None:
                     seconds, peak = fresh_process.apply(measure, (tiny, many))
                 size = (many / "model.safetensors").stat().st_size / 1e6
                 print(f"| {name} | {count} | {size:,.0f} MB | {peak:,.0f} MB | {seconds:.2f} s |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gpu", nargs="+", choices=("awq", "gptq", "compressed-tensors"), help="the formats to load")
+    methods = parser.parse_args().gpu
+    print(f"transformers {transformers.__version__}\n")
+    on_gpu(methods) if methods else on_cpu()
 
 
 if __name__ == "__main__":

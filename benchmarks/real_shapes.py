@@ -11,6 +11,8 @@ import transformers
 from safetensors.torch import save_file
 from torch import Tensor
 
+from tests.writers import compressed_tensors
+
 GROUP_SIZE = 128
 _QWEN3 = {"vocab_size": 151936, "num_attention_heads": 32, "head_dim": 128, "max_position_embeddings": 40960}
 MODELS = {
@@ -49,10 +51,12 @@ MODELS = {
 
 
 def write_checkpoint(folder: Path, name: str, method: str, **changes: int) -> None:
-    """`method` is "awq", "gptq" or "fp16". Each decoder layer is a shard, and all hold the same values."""
+    """`method` is "awq", "gptq", "compressed-tensors" or "fp16". Each decoder layer is a shard, all of one content."""
     sizes = {**MODELS[name], **changes}
     config = transformers.AutoConfig.for_model(**sizes, torch_dtype="float16")
-    if method != "fp16":
+    if method == "compressed-tensors":
+        config.quantization_config = compressed_tensors(group_size=GROUP_SIZE).settings
+    elif method != "fp16":
         own = {"version": "gemm", "zero_point": True} if method == "awq" else {"desc_act": False, "sym": False}
         config.quantization_config = {"quant_method": method, "bits": 4, "group_size": GROUP_SIZE, **own}
     config.save_pretrained(folder)
@@ -104,4 +108,7 @@ def _linear(k: int, n: int, method: str) -> dict[str, Tensor]:
         "qzeros": zeros[torch.arange(groups) % 2, None].expand(groups, n // 8).contiguous(),
         "scales": ((torch.rand(groups, n) + 0.5) * k**-0.5 / 8).half(),
     }
+    if method == "compressed-tensors":
+        turned = {"weight_packed": tensors["qweight"].T.contiguous(), "weight_scale": tensors["scales"].T.contiguous()}
+        return {**turned, "weight_shape": torch.tensor([n, k])}
     return tensors if method == "awq" else {**tensors, "g_idx": torch.arange(k, dtype=torch.int32) // GROUP_SIZE}

@@ -113,12 +113,15 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, default=Path("speed.png"), help="where to draw (default: %(default)s)")
     parser.add_argument("--json", type=Path, help="write every timing here")
     parser.add_argument("--all", action="store_true", help="also time other options, shapes and row counts")
+    parser.add_argument("--formats", action="store_true", help="time only our loader's layer for each kind of file")
     parser.add_argument("--mixtral-offloading", metavar="CHECKOUT", help="also time HQQ, against this checkout")
     arguments = parser.parse_args()
-    if not torch.cuda.is_available() or not contenders.ours():
-        parser.error("this needs an NVIDIA GPU, and autoawq or auto-gptq")
+    if not torch.cuda.is_available() or not (arguments.formats or contenders.ours()):
+        parser.error("this needs an NVIDIA GPU, and without --formats also autoawq or auto-gptq")
 
     tables = {"Standard shapes": (contenders.ours() + contenders.peers(), STANDARD_SHAPES, STANDARD_ROWS)}
+    if arguments.formats:
+        tables = {"Formats": (contenders.formats(), STANDARD_SHAPES, STANDARD_ROWS[:3])}
     if arguments.all:
         tables["Options"] = (contenders.options(), STANDARD_SHAPES, STANDARD_ROWS)
     if arguments.mixtral_offloading:
@@ -135,7 +138,7 @@ def main() -> None:
         for title, table in tables.items():
             results[title] = compare(*table)
             print_table(title, results[title])
-            if len(results) == 1:
+            if title == "Standard shapes":
                 draw(results[title], arguments.plot)
     if arguments.json:
         arguments.json.write_text(json.dumps({title: [r._asdict() for r in rs] for title, rs in results.items()}))
