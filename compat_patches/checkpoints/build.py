@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -28,13 +27,13 @@ class PackedLayer(NamedTuple):
 
 
 def pack_layers(
-    model: nn.Module, checkpoint: Checkpoint, names: dict[str, str], scheme: Scheme, refuse: Callable[[str], None]
-) -> list[PackedLayer]:
-    """`names` maps the checkpoint's keys to the model's. `refuse` is told of each layer that cannot be read.
+    model: nn.Module, checkpoint: Checkpoint, names: dict[str, str], scheme: Scheme
+) -> tuple[list[PackedLayer], dict[str, str]]:
+    """The layers, and why each of the others cannot be read. `names` maps the checkpoint's keys to the model's.
 
     The new modules' tensors are placeholders. A tensor that finds no layer is left for `faults_of_fit`.
     """
-    modules, layers, qweight = dict(model.named_modules()), [], scheme.tensor_names["qweight"]
+    modules, layers, faults, qweight = dict(model.named_modules()), [], {}, scheme.tensor_names["qweight"]
 
     def place(path: str, module: nn.Module) -> None:
         parent, _, child = path.rpartition(".")
@@ -47,13 +46,13 @@ def pack_layers(
                 layers.append(_packed(modules[path], path, key, tensors, scheme))
                 place(path, layers[-1].module)
             except ValueError as error:
-                refuse(str(error))
+                faults[key] = str(error)
     for key, name in names.items():
         path, _, kind = name.rpartition(".")
         is_beside_weight = kind != "scales" or key.rpartition(".")[0] in checkpoint.packed_layers
         if not is_beside_weight and path in modules and not modules[path].state_dict():
             place(path, ScaledActivation(modules[path], _placeholder(checkpoint.tensors[key])))
-    return layers
+    return layers, faults
 
 
 def checked_storage(

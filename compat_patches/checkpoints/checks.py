@@ -41,7 +41,9 @@ def faults_of_dense_load(model: nn.Module, missing: Collection[str], unexpected:
     """Call on a model that was loaded as dense. A layer's weight may have been there after all, but packed."""
     missing, unexpected = set(missing), list(unexpected)
     layers = {layer for layer in packed_layers(unexpected) if f"{layer}.weight" in missing}
-    return _dropped(model, [key for key in unexpected if key.rpartition(".")[0] in layers])
+    for fault in _dropped(model, [key for key in unexpected if key.rpartition(".")[0] in layers]):
+        has_settings = getattr(model.config, "quantization_config", None) is not None
+        yield fault if has_settings else f"quantization_config is null or missing in config.json, so {fault}"
 
 
 def faults_of_gaps(unloaded: Iterable[str]) -> Iterator[str]:

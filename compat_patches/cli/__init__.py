@@ -15,13 +15,14 @@ from typing import NoReturn
 from .. import __version__
 from ..engine.declarations import declared_patches
 from ..engine.settings import nearest
-from . import enable, explain, report
+from . import check, enable, explain, report
 from .terminal import CommandError
 
 _COMMANDS = {
     "report": "show the versions, GPUs, kernels and each patch's state (the default)",
     "explain": "find the patch for an error message, a traceback on standard input, or an id",
     "verify": "reproduce each fault with its patch off, and check it with the patch on",
+    "check": "say how a model would be loaded here, or why it would be refused, without loading it",
     "run": "run a command with the patches on in every Python that it starts",
     "enable": "turn the patches on whenever this environment's Python starts",
     "disable": "undo `enable`",
@@ -54,9 +55,12 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND")
     commands = {name: subparsers.add_parser(name, help=text, description=text) for name, text in _COMMANDS.items()}
-    for name in ("report", "verify"):
+    for name in ("report", "verify", "check"):
         commands[name].add_argument("--json", action="store_true", help="print JSON")
     commands["verify"].add_argument("ids", nargs="*", metavar="ID", help="an id or a glob; by default, all")
+    commands["check"].add_argument("model", metavar="MODEL", help="a folder, or a name on the Hub")
+    commands["check"].add_argument("--revision", help="a branch, tag or commit on the Hub")
+    commands["check"].add_argument("--trust-remote-code", action="store_true", help="run the model's own Python files")
     commands["explain"].add_argument("words", nargs="*", metavar="TEXT", help="by default, standard input")
     commands["run"].add_argument("words", nargs="*", metavar="COMMAND", help="for example: -- python script.py")
 
@@ -77,6 +81,8 @@ def _execute(options: argparse.Namespace) -> int:
         from . import verify
 
         return verify.main(ids, options.json)
+    if options.command == "check":
+        return check.main(options)
     if options.command == "explain":
         return _explain(options.words)
     if options.command == "report":

@@ -23,6 +23,8 @@ def _translating(original: Function) -> Function:
         if str(method).lower() in _METHODS:
             config_dict = dict(config_dict)
             add_older_names(config_dict)
+        elif quantization is None:  # 4 fails on a null one, which 5 takes for none
+            config_dict.pop("quantization_config", None)
         return original(cls, config_dict, **kwargs)
 
     return from_dict

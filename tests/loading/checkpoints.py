@@ -1,6 +1,7 @@
 """Tiny checkpoints on disk, with the logits of the dense model that their packed tensors stand for."""
 
 import json
+import re
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +12,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from compat_patches.patches.probes.conditions import best_device
-from compat_patches.patches.probes.tiny import assert_logits, logits, write_checkpoint
+from compat_patches.patches.probes.tiny import assert_logits, logits, tiny_model, write_checkpoint
+from tests.patches.libraries import upstream
 
 DEVICE = best_device()
 
@@ -45,6 +47,16 @@ class Checkpoint(NamedTuple):
         yield config
         (self.folder / "config.json").write_text(json.dumps(config))
 
+    def from_quantized(self, method):
+        """By AutoAWQ or auto-gptq. The latter finds a folder's settings only in a file of their own."""
+        if method == "awq":
+            options = {"fuse_layers": False, "device_map": {"": "cpu"}}
+            return upstream("awq").AutoAWQForCausalLM.from_quantized(str(self.folder), **options)
+        with self.editing_config() as config:
+            own = {key: config["quantization_config"][key] for key in ("bits", "group_size")}
+        (self.folder / "quantize_config.json").write_text(json.dumps({**own, "desc_act": False}))
+        return upstream("auto_gptq").AutoGPTQForCausalLM.from_quantized(str(self.folder), device="cpu")
+
     def shard(self, suffix="safetensors"):
         tensors, safe = self.tensors(), suffix == "safetensors"
         (self.folder / "model.safetensors").unlink()
@@ -60,3 +72,24 @@ def make(folder, method="awq", family="llama", **settings):
     if family not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} has no {family}")
     return Checkpoint(folder, write_checkpoint(folder, method, family, **settings))
+
+
+def make_with(writer, folder, family="llama", exact=None, ignore="lm_head", run=logits, **settings):
+    """By one of tests/writers.py. `family` may be a model. `exact` is filled with each packed layer's weight."""
+    model = tiny_model(family, **settings) if isinstance(family, str) else family
+    model.half().save_pretrained(folder)
+    checkpoint, exact, packed = Checkpoint(folder, None), {} if exact is None else exact, {}
+    with checkpoint.editing_tensors() as dense:
+        for key, tensor in dense.items():
+            name, is_matrix = key.removesuffix(".weight"), tensor.dim() == 2 and not any(n % 32 for n in tensor.shape)
+            if is_matrix and re.search(r"\.\d+\.", name) and ignore not in name:
+                tensors, exact[name] = writer.pack(name, tensor)
+                packed |= {f"{name}.{part}": value.contiguous() for part, value in tensors.items()}
+                dense[key] = exact[name].float().contiguous()
+            else:
+                packed[key] = tensor
+    expected = run(type(model).from_pretrained(folder, torch_dtype=torch.float32))
+    save_file(packed, folder / "model.safetensors", {"format": "pt"})
+    with checkpoint.editing_config() as config:
+        config["quantization_config"] = writer.settings
+    return Checkpoint(folder, expected)

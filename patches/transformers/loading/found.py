@@ -30,13 +30,6 @@ class Found(NamedTuple):
         if not of_settings and not self.scheme.unsupported():
             yield from faults_in_values(self.checkpoint, self.scheme)
 
-    def faults_for_our_loader(self) -> Iterator[str]:
-        method = self.scheme.method
-        if not self.checkpoint.packed_layers:
-            yield f"the config contradicts the tensors: it says {self.scheme.title}, and none is packed"
-        if self.requested and method_of(self.requested) != method:
-            yield f"it is quantized with {method}, but quantization_config is for {method_of(self.requested)}"
-
 
 def find_packed(source: Source) -> Found | str:
     """Or why the checkpoint is none of our business. Whatever is wrong with such a one, transformers will say."""

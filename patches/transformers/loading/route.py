@@ -15,6 +15,7 @@ import torch
 
 from compat_patches.checkpoints.checks import refuse
 from compat_patches.checkpoints.dialects import DIALECTS
+from compat_patches.checkpoints.settings import method_of
 from compat_patches.editor import Function
 from compat_patches.engine.messages import latest_note, note
 from compat_patches.engine.settings import active
@@ -56,6 +57,17 @@ def obstacle_to_ours(found: Found) -> str | None:
     parallel = next((f"{key} is set" for key in _PARALLEL_OPTIONS if found.source.options.get(key)), None)
     obstacle = found.scheme.unsupported() or parallel
     return obstacle and f"{obstacle}, which compat_patches does not support"
+
+
+def faults_of_route(found: Found, reason: str) -> Iterator[str]:
+    """Why our loader cannot take what transformers' cannot either, for this `reason`."""
+    scheme, requested = found.scheme, found.requested
+    if obstacle := obstacle_to_ours(found):
+        yield f"{obstacle}. transformers' own loader cannot read it either: {reason}"
+    elif not found.checkpoint.packed_layers:
+        yield f"the config contradicts the tensors: it says {scheme.title}, and none is packed"
+    elif requested and method_of(requested) != scheme.method:
+        yield f"it is quantized with {scheme.method}, but quantization_config is for {method_of(requested)}"
 
 
 def describe_routes() -> str:
@@ -101,9 +113,7 @@ def _names_an_option(error: Exception, options: dict[str, Any]) -> bool:
 
 
 def _load_with_ours(load: Function, found: Found, options: dict[str, Any], reason: str) -> Any:
-    if obstacle := obstacle_to_ours(found):
-        refuse(f"{obstacle}. transformers' own loader cannot read it either: {reason}")
-    refuse(*found.faults_for_our_loader())
+    refuse(*faults_of_route(found, reason))
     quantizer = PackedQuantizer(found.scheme, found.checkpoint, options.get("key_mapping"))
     # Packed tensors are buffers, which accelerate would otherwise keep on the GPU when it offloads their layer.
     options = {"offload_buffers": True, **options, "quantization_config": quantizer.quantization_config}

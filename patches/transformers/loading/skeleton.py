@@ -28,8 +28,8 @@ class Skeleton(NamedTuple):
 def make_skeleton(model: Any, checkpoint: Checkpoint, scheme: Scheme, key_mapping: dict[str, str] | None) -> Skeleton:
     if has_packed_experts(checkpoint):
         release.separate_experts(model, checkpoint)
-    names, faults = names_in_model(model, checkpoint.tensors, key_mapping), list[str]()
-    layers = pack_layers(model, checkpoint, names, scheme, faults.append)
+    names = names_in_model(model, checkpoint.tensors, key_mapping)
+    layers, faults = pack_layers(model, checkpoint, names, scheme)
     for module in model.modules():
         if isinstance(module, OwnGateExpert) and scheme.cuts_gate_up_in_halves:
             module.interleaved = False
@@ -40,7 +40,8 @@ def make_skeleton(model: Any, checkpoint: Checkpoint, scheme: Scheme, key_mappin
                 vars(child)["_is_hf_initialized"] = True
     if isinstance(model.get_output_embeddings(), PackedModule):
         _untie_head(model)
-    return Skeleton(names, layers, faults or list(faults_of_fit(model, checkpoint, names)))
+    unjudged = {key: name for key, name in names.items() if key.rpartition(".")[0] not in faults} if faults else names
+    return Skeleton(names, layers, [*faults.values(), *faults_of_fit(model, checkpoint, unjudged)])
 
 
 def has_packed_experts(checkpoint: Checkpoint) -> bool:

@@ -20,9 +20,9 @@ _MOST_LAYERS = 2048  # of packed ones that it loads in reasonable time
 
 # The methods for which our loader is the default, and why.
 DRAWBACKS = {
-    "compressed-tensors": "that would expand the weights to dense",
-    "auto-round": "that needs auto-round, and runs the experts one by one",
-    "hqq": "that needs hqq, and on transformers 5 leaves the weights random",
+    "compressed-tensors": "it would expand the weights to dense",
+    "auto-round": "it needs auto-round, and runs the experts one by one",
+    "hqq": "it needs hqq, and on transformers 5 leaves the weights random",
 }
 
 

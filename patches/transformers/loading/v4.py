@@ -42,6 +42,10 @@ def renamer(model: Any, key_mapping: dict[str, str] | None) -> Callable[[str], s
     return lambda key: next((re.sub(old, new, key) for old, new in patterns.items() if re.search(old, key)), key)
 
 
+def merged_names(model: Any, names: Iterable[str]) -> set[str]:
+    return set()
+
+
 def while_loading() -> AbstractContextManager[object]:
     """Two faults of the earlier releases. What takes their place gives any other thread's load the same result."""
     changes = ExitStack()

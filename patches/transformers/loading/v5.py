@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -54,6 +54,19 @@ def renamer(model: Any, key_mapping: dict[str, str] | None) -> Callable[[str], s
 def _renaming_by(steps: list[Any]) -> Callable[[str], str]:
     renamings = [step for step in steps if not hasattr(step, "operations")]
     return lambda key: functools.reduce(lambda name, step: step.rename_source_key(name)[0], renamings, key)
+
+
+def merged_names(model: Any, names: Iterable[str]) -> set[str]:
+    """The parameters that transformers makes of these tensors, as when it stacks experts that are dense."""
+    merges = [step for step in upstream_conversions(model) if hasattr(step, "operations")]
+    made = ((step, step.rename_source_key(name)) for name in names for step in merges)
+    # One tensor may be split into several parameters, of which the renaming gives only the first.
+    return {
+        name.replace(step.target_patterns[0], target)
+        for step, (name, matched) in made
+        if matched
+        for target in step.target_patterns
+    }
 
 
 def while_loading() -> AbstractContextManager[object]:
