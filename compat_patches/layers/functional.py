@@ -20,19 +20,18 @@ KernelFor = Callable[[torch.dtype], LinearKernel]
 def quantized_linear(x: Tensor, weight: PackedWeight, kernel_for: KernelFor | None = None) -> Tensor:
     """x @ weight + bias in the dtype of x. Gradients flow to x and to the bias.
 
-    A layer passes its binding's `kernel_for`, and so spares each call the check of the weight.
+    A layer whose tensors stay where they are passes its binding's `kernel_for`, which makes a training step cheaper.
     """
     if isinstance(x, Proxy):
         return x.tracer.create_proxy("call_function", _flat_linear, (x, *_flatten(weight)), {})
     if _is_autocast(x):  # upstream's layers return the input's dtype here, and models are written to expect that
         return quantized_linear(x.to(_autocast_dtype()), weight, kernel_for).float()
-    if type(x) is Tensor and is_eager(x):
-        kernel = kernel_for(x.dtype) if kernel_for else _kernel(weight, x.dtype)
-        if _needs_autograd(x, weight):
-            return _EagerLinear.apply(x, weight.bias, weight, kernel)  # type: ignore[no-any-return,no-untyped-call]
-        return kernel.matmul(x, weight)
+    if kernel_for is not None:
+        return _ResidentLinear.apply(x, weight.bias, weight, kernel_for(x.dtype))  # type: ignore[no-any-return,no-untyped-call]
     if _needs_autograd(x, weight):
-        return _TracedLinear.apply(x, *_flatten(weight))  # type: ignore[no-any-return,no-untyped-call]
+        return _Linear.apply(x, *_flatten(weight))  # type: ignore[no-any-return,no-untyped-call]
+    if type(x) is Tensor and is_eager(x):
+        return _kernel(weight, x.dtype).matmul(x, weight)
     return _ops.matmul(x, *_flatten(weight))  # type: ignore[no-any-return]
 
 
@@ -64,7 +63,7 @@ def _kernel(weight: PackedWeight, dtype: torch.dtype) -> LinearKernel:
     return choose_kernel(WeightSpec.of(weight), dtype, active.kernels).kernel
 
 
-class _EagerLinear(torch.autograd.Function):
+class _ResidentLinear(torch.autograd.Function):
     """Saves neither the input nor a dense weight: the backward pass unpacks again.
 
     The weight is frozen and outlives the step, so it need not go through `save_for_backward`, where activation
@@ -117,8 +116,8 @@ def _flat_linear(x: Tensor, *flat: Any) -> Tensor:
     return quantized_linear(x, _unflatten(*flat))
 
 
-class _TracedLinear(torch.autograd.Function):
-    """`_EagerLinear` in terms of the operators."""
+class _Linear(torch.autograd.Function):
+    """`_ResidentLinear` for a call that is traced, or a weight that is only lent for the call."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, *flat: Any) -> Tensor:

@@ -30,15 +30,24 @@ class PackedModule(nn.Module):
     @property
     def weight(self) -> Tensor:
         """[out_features, in_features], read-only. Asking for its shape, dtype or device expands nothing."""
-        packed, dtype = self._held(None), self.dense_dtype
         if is_compiling() or is_jit_tracing():  # which drop a result that is not used
-            return _expand(packed, dtype)
-        expand = functools.partial(_expand, packed, dtype)
-        return LazyWeight.of(expand, packed.layout.shape[::-1], dtype=dtype, device=packed.device)
+            return self.dense_weight()
+        expand = functools.partial(_expand, self._as_it_is_now())
+        device = self._first_matrix().device
+        return LazyWeight.of(expand, self.layout.shape[::-1], dtype=self.dense_dtype, device=device)
 
     def dense_weight(self) -> Tensor:
         """`weight` as an ordinary tensor of its own."""
-        return _expand(self._held(None), self.dense_dtype)
+        return _expand(self)
+
+    def _as_it_is_now(self) -> PackedModule:
+        """A shallow copy, since the layer may be moved or made dense before its `weight` is read."""
+        layer = object.__new__(type(self))
+        vars(layer).update(vars(self), _buffers=self._own_tensors().copy(), _parameters={})
+        return layer
+
+    def _first_matrix(self) -> Any:
+        return next(tensor for tensor in self._own_tensors().values() if tensor is not None and tensor.dim() == 2)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "weight":
@@ -48,7 +57,7 @@ class PackedModule(nn.Module):
 
     def _is_own_weight(self, value: Any) -> bool:
         source = getattr(getattr(value, "_expand", None), "args", None)
-        return source is not None and source[0].qweight is self._held(None).qweight
+        return source is not None and source[0]._first_matrix() is self._first_matrix()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
         """`to`, `half` and their like come through here."""
@@ -74,10 +83,10 @@ class PackedModule(nn.Module):
         super()._load_from_state_dict(*args, **kwargs)
 
 
-def _expand(weight: PackedWeight, dtype: torch.dtype) -> Tensor:
-    if hasattr(weight.qweight, "placements"):
+def _expand(layer: PackedModule) -> Tensor:
+    if hasattr(layer._first_matrix(), "placements"):
         raise RuntimeError("Outside its forward pass, FSDP leaves this process only a part of a packed layer's weight.")
-    return dense_weight(weight, dtype).T.contiguous()
+    return dense_weight(layer._held(None), layer.dense_dtype).T.contiguous()
 
 
 class QuantizedLinear(PackedModule, nn.Linear):  # type: ignore[override]
@@ -100,10 +109,15 @@ class QuantizedLinear(PackedModule, nn.Linear):  # type: ignore[override]
         return self._held(None if self.bias_is_zero else self._own_tensors()["bias"])
 
     def forward(self, x: Tensor) -> Tensor:
-        if type(x) is Tensor and x.requires_grad and is_eager(x):  # a short training step is bound by the host too
+        # A short training step is bound by the host too.
+        if type(x) is Tensor and x.requires_grad and is_eager(x) and self._is_resident():
             weight = QuantizedLinear.packed_weight(self)
             return quantized_linear(x, weight, self._current_binding(weight).kernel)
         return packed_forward(self, x, QuantizedLinear.packed_weight)  # type: ignore[return-value]
+
+    def _is_resident(self) -> bool:
+        """False where FSDP or offloading lends the layer its tensors."""
+        return "qweight" in self._buffers and not getattr(self.__dict__.get("_hf_hook"), "offload", False)
 
     def _current_binding(self, weight: PackedWeight) -> Binding:
         binding: Binding | None = self.__dict__.get(BINDING)

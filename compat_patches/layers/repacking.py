@@ -35,10 +35,16 @@ class Repacking(PackedModule):
         self.hold(weight, self.dense_dtype)
         self.records = records
 
+    def undo_repacking(self) -> None:
+        if self.records is not None:
+            weight = self._held(None)
+            tensors = {name: tensor.contiguous() for name, tensor in self.storage.write(weight).items()}
+            self.hold_as_stored(self.storage, {**tensors, **self.records})
+
     def _held(self, bias: Tensor | None) -> PackedWeight:
         if self.records is not None:
             return super()._held(bias)
-        return self.storage.read(cast("dict[str, Tensor]", self._buffers))._replace(bias=bias)
+        return self.storage.read(self._own_tensors())._replace(bias=bias)
 
     def _as_stored(self) -> dict[str, Tensor]:
         """Views where the two forms allow it. A copy goes to the host, or the GPU would hold the model twice."""

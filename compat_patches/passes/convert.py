@@ -30,14 +30,13 @@ def uncounted_weights(model: nn.Module) -> int:
     """How many more elements the dense model's parameters have than this one's."""
     count = 0
     for layer in packed_layers(model).values():
-        weight = layer.packed_weight() if hasattr(layer, "packed_weight") else None
-        if weight is None:
-            count += layer.weight.numel()
+        if isinstance(layer, QuantizedLinear):
+            count += (layer.in_features + (layer.bias is not None and not layer.bias_is_zero)) * layer.out_features
+        elif isinstance(layer, PackedModule):  # a router, whose bias is an ordinary parameter
+            count += layer.weight.numel() + sum(p.numel() for p in layer.parameters() if p.dim() == 1)
         else:
-            inputs, outputs = (
-                (layer.in_features, layer.out_features) if isinstance(layer, nn.Linear) else weight.layout.shape
-            )
-            count += (inputs + (weight.bias is not None)) * outputs
+            weight = layer.packed_weight()
+            count += (weight.layout.in_features + (weight.bias is not None)) * weight.layout.out_features
         count -= sum(parameter.numel() for parameter in layer.parameters())
     return count
 
@@ -62,7 +61,7 @@ def make_dense(layer: Any, dtype: torch.dtype | None = None) -> None:
             linear.bias = nn.Parameter(bias.detach().to(weight.dtype), bias.requires_grad)
         _become(layer, nn.Linear, vars(linear))
     else:  # a router, which keeps its own class and attributes
-        _remove(layer, [*layer.layout.tensor_names.values(), "layout", "dense_dtype"])
+        _remove(layer, [*layer.layout.tensor_names.values(), "layout", "dense_dtype", "storage", "records"])
         layer.__class__ = layer.dense_class
         layer.weight = weight
 

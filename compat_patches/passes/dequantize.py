@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from .convert import adopt_layers, make_dense, packed_layers
-from .shard import is_sharded
+from .shard import is_divided, is_held_by_fsdp
 
 _SPARE_BYTES_PER_WEIGHT = 12  # of the largest layer: expanding it, and merging an adapter into it, take float32 copies
 
@@ -23,12 +23,12 @@ def dequantize_layers(model: nn.Module, dtype: torch.dtype | None = None, spare_
     """
     layers = packed_layers(model)
     for path, layer in layers.items():
-        if is_sharded(layer):
+        if is_divided(layer) or is_held_by_fsdp(layer):
             raise ValueError(
                 f"Cannot dequantize {path}: it is divided among several processes. "
                 "Save the adapter, and merge it in a single process."
             )
-        if layer.qweight.is_meta:
+        if any(tensor.is_meta for tensor in layer.buffers()):
             raise ValueError(f"Cannot dequantize {path}: it is offloaded. Load the model with device_map='cpu'.")
     _scaled_activations(model)
     dense_type = dtype or getattr(model, "dtype", torch.float32)
@@ -46,12 +46,16 @@ def fold_activation_scales(model: nn.Module) -> None:
         setattr(parent, name, scaled.act)
 
 
+def is_scaled_activation(module: nn.Module) -> bool:
+    return type(module).__name__ == "ScaledActivation"  # ours or AutoAWQ's
+
+
 def _scaled_activations(model: nn.Module) -> list[tuple[nn.Module, str, Any, Any]]:
-    """Each with its parent, its name there, and the layer that it feeds. AutoAWQ has a class of the same name."""
+    """Each with its parent, its name there, and the layer that it feeds."""
     found = []
     for path, parent in model.named_modules():
         for name, scaled in parent.named_children():
-            if type(scaled).__name__ == "ScaledActivation":
+            if is_scaled_activation(scaled):
                 width = scaled.scales.numel()
                 fed = [layer for layer in parent.children() if getattr(layer, "in_features", None) == width]
                 if len(fed) != 1:

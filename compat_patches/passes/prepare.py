@@ -16,6 +16,8 @@ def prepare(module: nn.Module, path: str = "") -> None:
     A binding follows its layer, so whatever moves or changes afterwards is bound again when it is called.
     """
     layer: Any = module
+    if hasattr(type(module), "unshard"):  # FSDP gives its layers whole tensors only during a call
+        return
     try:
         if has_packed_experts(module):
             bind_experts(module)

@@ -1,18 +1,29 @@
-"""Divides a packed layer among processes: for tensor parallelism, or by handing its tensors to FSDP."""
+"""Hands a packed layer to FSDP, and tells the layers that are spread over processes from those that are whole."""
 
 from __future__ import annotations
 
-from typing import Any
+from torch import nn
 
 from ..layers.linear import PackedModule
+from ..layers.repacking import Repacking
 
 
 def hand_to_fsdp(layer: PackedModule) -> None:
-    """FSDP shards parameters only. g_idx stays whole: it is small, and each new copy would be read on the host."""
-    for field, name in layer.layout.tensor_names.items():
-        if field != "g_idx":
+    """FSDP shards parameters only. They get the checkpoint's names and form, so that FSDP's ways to save all work."""
+    names = list(layer.layout.tensor_names.values())
+    if isinstance(layer, Repacking):
+        layer.undo_repacking()
+        names = list(layer.storage.specs())
+    for name in names:
+        if not name.endswith("g_idx"):  # which is small, and each new copy of which would be read on the host
             layer.make_parameter(name)
+    vars(layer)["is_held_by_fsdp"] = True
 
 
-def is_sharded(layer: Any) -> bool:
-    return "division" in vars(layer) or hasattr(layer.qweight, "placements")
+def is_held_by_fsdp(layer: nn.Module) -> bool:
+    return "is_held_by_fsdp" in vars(layer)
+
+
+def is_divided(layer: nn.Module) -> bool:
+    """Whether it is a `DividedLinear`, whose file needs a recent torch to import."""
+    return "division" in vars(layer)

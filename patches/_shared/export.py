@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from compat_patches.checkpoints.files import first_of
 from compat_patches.passes.convert import is_packed
-from compat_patches.passes.dequantize import dequantize_layers, fold_activation_scales
+from compat_patches.passes.dequantize import dequantize_layers, fold_activation_scales, is_scaled_activation
 
 _MARKS_OF_A_MODEL = ("hf_quantizer", "quantization_method", "is_quantized", "_weight_conversions")
 _MARKS_OF_A_CONFIG = ("quantization_config", "_pre_quantization_dtype")
@@ -46,7 +46,7 @@ def becoming_dense(model: Any, dtype: torch.dtype | None = None) -> Iterator[Non
 
 def changes_structure(model: Any) -> bool:
     """Whether `becoming_dense` ends by replacing modules, which no adapter may then be attached to."""
-    return _needs_own_modules(model) or any(type(module).__name__ == "ScaledActivation" for module in model.modules())
+    return _needs_own_modules(model) or any(map(is_scaled_activation, model.modules()))
 
 
 def _is_unreadable(module: nn.Module) -> bool:

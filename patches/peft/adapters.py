@@ -11,6 +11,7 @@ from compat_patches.editor import Editor, Function
 from compat_patches.layers.lazy_weight import ReadOnlyWeight
 from compat_patches.layers.linear import PackedModule, QuantizedLinear
 from compat_patches.passes.convert import adopt_layers, is_packed, packed_layers, uncounted_weights
+from compat_patches.passes.shard import is_divided
 from compat_patches.record import Unrelated
 
 from .._shared.scoped import substituted
@@ -32,6 +33,10 @@ def _after_adopting(original: Function) -> Function:
 
     def __init__(self: Any, model: Any, *args: Any, **kwargs: Any) -> None:
         adopt_layers(model)
+        # PEFT does this for a dense model only. Without it, reentrant checkpointing gives the adapter no gradient.
+        is_checkpointed = any(vars(module).get("gradient_checkpointing") for module in model.modules())
+        if is_checkpointed and any(map(is_packed, model.modules())) and not model.get_input_embeddings()._forward_hooks:
+            model.enable_input_require_grads()
         original(self, model, *args, **kwargs)
 
     return __init__
@@ -43,6 +48,7 @@ def _into_packed_layers(original: Function) -> Function:
             return original(self, model, adapter_name, *args, **kwargs)
         config = self.peft_config[adapter_name]
         _refuse_to_change_weights(config, model)
+        _refuse_on_shares(config, model)
         adopt_layers(model)
         if getattr(config, "bias", "none") != "none":
             for layer in packed_layers(model).values():
@@ -70,6 +76,15 @@ def _refuse_to_change_weights(config: Any, model: nn.Module) -> None:
             raise _refusal(f"Training {path}, which is in modules_to_save,")
         if f"{path}.weight".endswith(parameters) and is_packed(module):
             raise _refusal(f"Adapting {path}.weight, which is in target_parameters,")
+
+
+def _refuse_on_shares(config: Any, model: nn.Module) -> None:
+    """PEFT divides LoRA's two matrices as the layer is divided, and nothing else."""
+    if any(map(is_divided, model.modules())):
+        settings = [name for name in ("use_dora", "bias") if getattr(config, name, False) not in (False, "none")]
+        if config.peft_type != "LORA" or settings:
+            what = " with ".join([type(config).__name__, *settings])
+            raise ValueError(f"{what} cannot be used with tensor parallelism. Use plain LoRA, or FSDP.")
 
 
 def _refusal(what: str) -> ValueError:

@@ -76,6 +76,19 @@ PATCHES = (
         errors=("has no implementation of `dequantize`",),
     ),
     Patch(
+        id="transformers.distributed-quantized",
+        symptom="DDP sends every packed weight at every step, and FSDP leaves a whole copy in each process.",
+        cause="Packed weights are buffers, which DDP broadcasts and FSDP does not shard. Both wait for the gradients "
+        "of experts that got no tokens.",
+        upstream="https://github.com/pytorch/pytorch/blob/main/torch/nn/parallel/distributed.py",
+        fixes={
+            "transformers.modeling_utils": "training.hooks:install",
+            "torch.distributed.fsdp._fully_shard._fully_shard": "training.fsdp:shard_packed_weights",
+            "torch.distributed.fsdp._fully_shard._fsdp_param": "training.fsdp:keep_packed_types",
+        },
+        probe=".probes.training:distributed_quantized",
+    ),
+    Patch(
         id="transformers.newer-config",
         symptom="A quantized model that was saved on transformers 5 is silently wrong on 4.",
         cause="transformers 4 does not know `rope_parameters`, and takes its default for `rope_theta`.",

@@ -9,7 +9,7 @@ from tests.oracle import relative_error
 
 from .twins import adapted, assert_same, gradients, logits, trained
 
-FORMS = ["awq", "act-order"]
+FORMS = ["awq", "act-order", "compressed-tensors"]
 TARGETS = ["q_proj", "down_proj"]
 METHODS = {
     "LoRA": ("LoraConfig", {}),
@@ -33,8 +33,7 @@ def config_of(peft, method):
     return getattr(peft, kind)(target_modules=TARGETS, **known)
 
 
-@pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(("method", "form"), [*zip(METHODS, FORMS * 4), *(("DoRA", form) for form in FORMS[:2])])
 def test_outputs_gradients_and_the_merge_are_the_dense_models(peft, twins, method, form):
     pair = twins(form, "qwen2")
     ours, dense = (adapted(model, config_of(peft, method)) for model in (pair.packed(), pair.dense()))

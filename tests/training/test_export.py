@@ -7,11 +7,18 @@ import torch
 from safetensors.torch import load_file
 
 from compat_patches.passes import dequantize
+from compat_patches.patches.probes.tiny import TOKENS
 from tests.processes import run_python
 
 from .twins import adapted, assert_same, logits
 
-MODELS = [("awq", "llama"), ("act-order", "qwen2"), ("gptq", "mixtral"), ("awq", "qwen2_moe"), ("gptq", "gpt2")]
+MODELS = [
+    ("awq", "llama"),
+    ("act-order", "qwen2"),
+    ("gptq", "mixtral"),
+    ("compressed-tensors", "qwen2_moe"),
+    ("gptq", "gpt2"),
+]
 WITHOUT_US = """
 import sys, torch, transformers
 for folder in sys.argv[1:]:
@@ -40,8 +47,6 @@ def test_dequantize_gives_the_dense_model_and_its_files(twins, form, family, tmp
 
 
 def test_a_merged_model_loads_without_us(peft, twins, tmp_path):
-    from compat_patches.patches.probes.tiny import TOKENS
-
     expected = {}
     for form, family in MODELS[1:4]:
         model = adapted(twins(form, family).packed(), peft.LoraConfig(target_modules="all-linear"))

@@ -44,7 +44,7 @@ def load(folder, **options):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, **{"torch_dtype": torch.float32, **options})
 
 
-def write_twins(folder, form="awq", family="llama", packs_head=False, **sizes):
+def write_twins(folder, form="awq", family="llama", packs_head=False, group_size=GROUP_SIZE, **sizes):
     if family not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} has no {family}")
     model = tiny_model(family, **sizes)
@@ -57,7 +57,7 @@ def write_twins(folder, form="awq", family="llama", packs_head=False, **sizes):
         is_wanted = re.search(r"\.\d+\..*\.weight$", key) or (packs_head and key == "lm_head.weight")
         if is_wanted and tensor.dim() == 2 and not any(size % GROUP_SIZE for size in tensor.shape):
             is_conv1d = family == "gpt2"
-            tensors, exact = _random_layer(form, *(tensor.shape if is_conv1d else tensor.shape[::-1]))
+            tensors, exact = _random_layer(form, group_size, *(tensor.shape if is_conv1d else tensor.shape[::-1]))
             packed.update({key.removesuffix("weight") + name: part.contiguous() for name, part in tensors.items()})
             dense[key] = (exact if is_conv1d else exact.T).float().contiguous()
         else:
@@ -67,13 +67,16 @@ def write_twins(folder, form="awq", family="llama", packs_head=False, **sizes):
         save_file(tensors, folder / name / "model.safetensors", {"format": "pt"})
     config = json.loads((folder / "dense/config.json").read_bytes())
     settings = {**SETTINGS[form], **({"lm_head": True} if packs_head else {})}
+    settings |= {"group_size": group_size} if "group_size" in settings else {}
     (folder / "packed/config.json").write_text(json.dumps({**config, "quantization_config": settings}))
     return Twins(folder)
 
 
-def _random_layer(form, k, n):
+def _random_layer(form, group_size, k, n):
     is_v2 = form == "compressed-tensors"
-    weight = random_weight("awq" if form == "awq" else "gptq", k, n, GROUP_SIZE, act_order=form == "act-order", v2=is_v2)
+    weight = random_weight(
+        "awq" if form == "awq" else "gptq", k, n, group_size, act_order=form == "act-order", v2=is_v2
+    )
     scales = weight.scales * 4  # so that the layers count for as much as the embedding
     if is_v2:
         tensors = {"packed": weight.qweight.T, "scale": scales.T, "zero_point": weight.zeros.T}

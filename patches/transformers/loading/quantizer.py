@@ -15,6 +15,7 @@ from compat_patches.checkpoints.files import Checkpoint
 from compat_patches.checkpoints.fill import Place, fill
 from compat_patches.editor import Function
 
+from .parallel import fill_shares
 from .release import release
 from .skeleton import has_packed_experts, make_skeleton
 from .upstream import is_at_least
@@ -101,9 +102,9 @@ class PackedQuantizer(HfQuantizer):
         ours = [(layer, places[device]) for layer, device in zip(layers, devices) if device in places]
         with release.leaving_out([layer for layer, _ in ours], call):
             returned = load(*call.args, **call.kwargs)
-        fill(ours)
-
         outcome = release.read_outcome(returned)
+        fill(fill_shares(model, ours, outcome.missing))
+
         packed = {f"{layer.path}.{name}" for layer in layers for name in layer.tensors if name != "bias"}
         others = {name: self._checkpoint.tensors[key] for key, name in names.items() if name not in packed}
         for name in packed & outcome.on_disk.keys():

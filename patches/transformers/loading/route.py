@@ -20,11 +20,10 @@ from compat_patches.engine.settings import active
 from ..._shared.hub import source_for
 from .attempt import Attempt, PackedAttempt
 from .found import Found, find_packed
+from .parallel import parallel_obstacle, parallel_option
 from .quantizer import PackedQuantizer
 from .release import release
 from .upstream import DRAWBACKS, misreading, missing_requirement
-
-_PARALLEL_OPTIONS = ("tp_plan", "device_mesh", "distributed_config")
 
 
 def route(load: Function, name: Any, options: dict[str, Any]) -> Any:
@@ -45,6 +44,8 @@ def why_not_upstream(found: Found) -> str | None:
     scheme = found.scheme
     if obstacle_to_ours(found):
         return missing_requirement(scheme.method)
+    if option := parallel_option(found.source.options):
+        return f"it would not divide the packed layers as {option} asks"
     if active.kernels == "triton":
         return "COMPAT_PATCHES_KERNELS asks for our kernels"
     known = DRAWBACKS.get(scheme.method) or missing_requirement(scheme.method)
@@ -52,8 +53,7 @@ def why_not_upstream(found: Found) -> str | None:
 
 
 def obstacle_to_ours(found: Found) -> str | None:
-    parallel = next((f"{key} is set" for key in _PARALLEL_OPTIONS if found.source.options.get(key)), None)
-    obstacle = found.scheme.unsupported() or parallel
+    obstacle = found.scheme.unsupported() or parallel_obstacle(found.source.options)
     return obstacle and f"{obstacle}, which compat_patches does not support"
 
 

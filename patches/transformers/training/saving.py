@@ -1,0 +1,61 @@
+"""`save_pretrained` for a packed model that is spread over processes. It writes what one process would."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch.distributed as dist
+
+from compat_patches.editor import Function
+from compat_patches.passes.convert import is_packed
+from compat_patches.passes.shard import is_divided, is_held_by_fsdp
+
+from ..._shared.scoped import bound, substituted
+
+
+def gathering_first(original: Function) -> Function:
+    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if getattr(self, "_hf_peft_config_loaded", False) or not any(map(is_packed, self.modules())):
+            return original(self, *args, **kwargs)
+        options = bound(original, self, *args, **kwargs).arguments
+        is_spread = any(is_divided(layer) or is_held_by_fsdp(layer) for layer in self.modules())
+        if is_spread and options.get("distributed_checkpoint"):
+            raise ValueError("A packed model cannot be saved with distributed_checkpoint=True. Leave it out.")
+
+        def save(tensors: dict[str, Any]) -> None:
+            # transformers discards the argument `state_dict` if the model is quantized.
+            with substituted(self, state_dict=lambda *args, **kwargs: dict(tensors)):
+                original(self, *args, **kwargs)
+
+        given = options["state_dict"]
+        if any(map(is_divided, self.modules())):
+            save(_with_whole_layers(self, self.state_dict() if given is None else given))
+        elif is_spread and getattr(self.config, "distributed_config", None) is not None:
+            original(self, *args, **kwargs)  # transformers gathers what it has sharded itself
+        elif given is not None:  # perhaps in the main process alone
+            return save(given)
+        elif not is_spread:
+            return original(self, *args, **kwargs)
+        elif tensors := _gathered_from_fsdp(self):
+            save(tensors)
+        dist.barrier()  # the files move into the folder last
+        return None
+
+    return save_pretrained
+
+
+def _with_whole_layers(model: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+    layers = {path: layer for path, layer in model.named_modules() if is_divided(layer)}
+    tensors = {key: tensor for key, tensor in tensors.items() if key.rpartition(".")[0] not in layers}
+    for path, layer in layers.items():
+        whole = layer.gather()
+        if dist.get_rank() == 0:
+            tensors.update({f"{path}.{name}": tensor for name, tensor in whole.items()})
+    return tensors
+
+
+def _gathered_from_fsdp(model: Any) -> dict[str, Any]:
+    """Empty in all processes but the first."""
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+
+    return get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
