@@ -43,7 +43,7 @@ class Registry:
             self._settings = settings
             set_log_level(settings.log_level)
             if settings.enabled:
-                active.kernels = settings.kernels
+                active.kernels, active.strict = settings.kernels, settings.strict
                 self._installations = [Installation(*declaration, settings) for declaration in self._declared]
                 for plugin in self._broken_plugins:
                     if plugin.id not in settings.disabled:
@@ -58,7 +58,7 @@ class Registry:
 
     def undo(self) -> None:
         self._finder.remove()
-        active.kernels = "auto"
+        active.kernels, active.strict = "auto", False
         had_edits = self._has_edits()
         self._revert()
         self._settings, self._installations, self._half_imported, self._patched = None, [], [], {}

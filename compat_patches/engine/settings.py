@@ -33,6 +33,7 @@ class _Active:
     """What the layers need to know of the settings while they run. `apply()` sets it, and `undo()` resets it."""
 
     kernels = "auto"
+    strict = False
 
 
 active = _Active()

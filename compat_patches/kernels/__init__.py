@@ -9,7 +9,7 @@ import torch
 
 from . import reference, triton
 from .device import GpuInfo, gpu_info
-from .interface import BackEnd, LinearKernel, WeightSpec
+from .interface import BackEnd, LinearKernel, Unavailable, WeightSpec
 
 __all__ = ["Choice", "LinearKernel", "WeightSpec", "choose_kernel", "describe_back_end"]
 
@@ -24,9 +24,15 @@ class Choice(NamedTuple):
 @functools.cache
 def choose_kernel(spec: WeightSpec, dtype: torch.dtype, preference: str) -> Choice:
     """For inputs of this dtype. `preference` is the value of COMPAT_PATCHES_KERNELS."""
-    obstacles = [back_end.obstacle(spec, dtype, preference) for back_end in _BACK_ENDS]
-    first = obstacles.index(None)
-    return Choice(_BACK_ENDS[first].linear_kernel(spec, dtype), "; ".join(filter(None, obstacles[:first])))
+    reasons: list[str] = []
+    for back_end in _BACK_ENDS:
+        try:
+            if (obstacle := back_end.obstacle(spec, dtype, preference)) is None:
+                return Choice(back_end.linear_kernel(spec, dtype), "; ".join(filter(None, reasons)))
+        except Unavailable as reason:
+            obstacle = str(reason)
+        reasons.append(obstacle)
+    raise AssertionError(reasons)
 
 
 def describe_back_end(preference: str) -> str:
@@ -35,6 +41,10 @@ def describe_back_end(preference: str) -> str:
     gpu = triton.NOT_WANTED if preference == "torch" else gpu_info(device)
     if not isinstance(gpu, GpuInfo):
         return f"plain torch runs, because {gpu}"
+    if failure := triton.failure_on(device):
+        return f"plain torch runs, because {failure}"
+    if not gpu.has_tensor_cores(torch.float16):
+        return "our Triton kernels run, without tensor cores, which this release of Triton does not use on this GPU"
     if not gpu.unpacks_in_registers:
-        return "our Triton kernels run in their slower form; the fast one needs Triton 3.5 and Ampere or later"
+        return "our Triton kernels run; they are faster with Triton 3.5 or later, on an Ampere GPU or a newer one"
     return "our Triton kernels run"

@@ -26,6 +26,11 @@ class GpuInfo(NamedTuple):
         return self.capability >= (8, 0) or (dtype is torch.float16 and self.triton <= kept_until)
 
     @property
+    def converts_bfloat16(self) -> bool:
+        """Before Ampere a GPU has no instruction for that, and older releases of Triton know no other way."""
+        return self.capability >= (8, 0) or self.triton >= (3, 4)
+
+    @property
     def has_pdl(self) -> bool:
         """Whether a kernel may begin while the one before it ends: programmatic dependent launch."""
         return self.capability[0] == 9 and self.unpacks_in_registers

@@ -58,10 +58,15 @@ class LinearKernel(ABC):
         return None
 
 
+class Unavailable(Exception):
+    """A back end has found only while making a kernel that it cannot. The message says why."""
+
+
 class BackEnd(Protocol):
     """A module with these two functions."""
 
     def obstacle(self, spec: WeightSpec, dtype: torch.dtype, preference: str) -> str | None:
         """Why this back end cannot take such a weight, if so."""
 
-    def linear_kernel(self, spec: WeightSpec, dtype: torch.dtype) -> LinearKernel: ...
+    def linear_kernel(self, spec: WeightSpec, dtype: torch.dtype) -> LinearKernel:
+        """May raise `Unavailable`."""

@@ -86,6 +86,8 @@ class ExpertsBinding(Transient):
             return "its input does not fit its weights"
         first, second = (tuple(table.parts for table in tables) for tables in self._tables)
         kernel = triton.moe_kernel(first, second, down[0].experts, x.dtype)
+        if isinstance(kernel, str):
+            return kernel
         if is_capturing(x):
             if not any(tables is self._tables for tables in self._captured):
                 self._captured.append(self._tables)

@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+from compat_patches.kernels.device import gpu_info
 from compat_patches.patches.probes import tiny
 from tests.loading.checkpoints import DEVICE
 from tests.quantizing.libraries import Awq, Gptq
@@ -41,8 +42,8 @@ def test_a_family_without_such_attention_runs_eagerly(tmp_path, family):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_other_dtypes(tmp_path, dtype):
-    if dtype is torch.bfloat16 and DEVICE != "cpu" and torch.cuda.get_device_properties(0).major < 8:
-        pytest.skip("this card has no bf16")
+    if dtype is torch.bfloat16 and not gpu_info(PROMPT.device).converts_bfloat16:
+        pytest.skip("this release of Triton has no bf16 on this card")
     check_fast(load(tmp_path, method="gptq", options={"torch_dtype": dtype}), limit=0.06)
 
 

@@ -11,7 +11,8 @@ from compat_patches.kernels.triton import constexprs
 from compat_patches.kernels.triton.tiles import tiling_of
 from tests.processes import in_fresh_process
 
-SHARED_MEMORY = {70: 96 << 10, 75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
+KILOBYTES = {70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
+LIKE_ANOTHER = (87, 89, 103, 110, 121)  # the same code as for 86, 100 or 120, in as much memory or more
 # Of each family of tiles, the layout that needs the most shared memory, and the common ones.
 LAYOUTS = {
     "awq": (AwqLayout(4, 4096, 4096, 128), False, "fp16"),
@@ -82,6 +83,12 @@ def decoding_jobs(card):
     yield top_k.top_k_kernel, top_k.top_k_constexprs(128, 8, card)
 
 
+def layouts_for(card):
+    if card.capability[0] * 10 + card.capability[1] in LIKE_ANOTHER:
+        return ["awq"]
+    return [name for name, (_, _, dtype) in LAYOUTS.items() if dtype == "fp16" or card.converts_bfloat16]
+
+
 def compile_all(sm):
     from compat_patches.kernels.triton.jit.act_order_gemv import act_order_gemv_kernel
     from compat_patches.kernels.triton.jit.activation import gated_activation_kernel
@@ -92,10 +99,10 @@ def compile_all(sm):
 
     card = GpuInfo(divmod(sm, 10), 100, triton_release())
     for name, (layout, act_order, dtype) in LAYOUTS.items():
-        if dtype == "bf16" and sm < 80:
+        if name not in layouts_for(card):
             continue
         tiling = tiling_of(layout)
-        tiles = tiling.tiles(act_order, card)
+        tiles = tiling.usable_tiles(act_order, card, torch.float16 if dtype == "fp16" else torch.bfloat16)
         special = [tile for tile in tiles if tile.is_gemv and act_order]
         variants = [constexprs.for_matmul(tiling, act_order, tile, card) for tile in tiles if tile not in special]
         jobs = [(matmul_kernel, variant) for variant in variants]
@@ -107,16 +114,20 @@ def compile_all(sm):
             jobs += [(combine_kernel, constexprs.for_elementwise(4096, card, RANKS=4))]
             jobs += [(gated_activation_kernel, constexprs.for_elementwise(4096, card, ACTIVATION="silu"))]
             jobs += decoding_jobs(card)
+        if dtype == "bf16" and sm < 80:
+            jobs += decoding_jobs(card)
         for kernel, variant in [*jobs, (dequantize_kernel, constexprs.for_dequantize(tiling, act_order, card))]:
             compiled = compile_for(sm, kernel, layout, dtype, variant)
-            assert compiled.metadata.shared <= SHARED_MEMORY[sm], (name, variant, compiled.metadata.shared)
+            assert compiled.metadata.shared <= KILOBYTES[sm] << 10, (name, variant, compiled.metadata.shared)
             if kernel in (matmul_kernel, grouped_kernel):
                 check_main_loop(compiled, card, variant)
             print(name)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU, the other tests compile and run the kernels")
-@pytest.mark.parametrize("sm", SHARED_MEMORY)
+@pytest.mark.parametrize("sm", KILOBYTES)
 def test_every_tile_compiles_and_fits(sm):
+    if sm >= 100 and triton_release() < (3, 7):
+        pytest.skip("this release of Triton does not know every Blackwell GPU")
     compiled = set(in_fresh_process(compile_all, sm).stdout.split())
-    assert compiled >= LAYOUTS.keys() - {"gptq-bf16"}
+    assert compiled >= set(layouts_for(GpuInfo(divmod(sm, 10), 100, triton_release())))

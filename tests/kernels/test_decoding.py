@@ -41,8 +41,8 @@ if GPUS:
 
 
 def skip_unless_supported(dtype, device):
-    if dtype is torch.bfloat16 and gpu_info(torch.empty(0, device=device).device).capability < (8, 0):
-        pytest.skip("this card has no bf16")
+    if dtype is torch.bfloat16 and not gpu_info(torch.empty(0, device=device).device).converts_bfloat16:
+        pytest.skip("this release of Triton has no bf16 on this card")
 
 
 def exact_norm(x, norm):

@@ -82,14 +82,20 @@ def test_product_and_dense_weight(case, back_end, device, monkeypatch, tiles_by_
     assert relative_error(expand(weight, dtype), weight.dense) < TOLERANCE[dtype]
 
 
-@pytest.mark.parametrize("case", ["awq", "awq-odd-group", "gptq-act-order-3-bits-ragged", "hqq"])
-def test_the_form_for_old_releases_and_cards(case, device, monkeypatch, fresh_kernels):
+@pytest.mark.parametrize(
+    ("case", "rows"),
+    [
+        *[(case, 5) for case in ("awq", "awq-odd-group", "gptq", "gptq-act-order-3-bits-ragged", "hqq")],
+        *[(case, 1) for case in ("awq-group-96", "gptq-short-last-group", "gptq-3-bits-ragged", "float-zeros")],
+    ],
+)
+def test_the_form_for_old_releases_and_cards(case, rows, device, monkeypatch, fresh_kernels):
     gpu = gpu_info(torch.empty(1, device=device).device)
     if not gpu.unpacks_in_registers:
         pytest.skip("every other test runs that form here")
     monkeypatch.setattr(launcher, "gpu_info", lambda device: gpu._replace(triton=(3, 0)))
     weight = make(case, device)
-    x = inputs(5, weight)
+    x = inputs(rows, weight)
     assert_product(linear(x, weight), x, weight)
 
 

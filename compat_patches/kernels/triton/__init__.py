@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ...engine.messages import latest_note
 from ..device import GpuInfo, gpu_info
-from ..interface import LinearKernel, WeightSpec
+from ..interface import LinearKernel, Unavailable, WeightSpec
+from . import failures
 from .tiles import tiling_of
 
 if TYPE_CHECKING:
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
 
 NOT_WANTED = "COMPAT_PATCHES_KERNELS asks for it"
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+_failures: dict[tuple[WeightSpec, torch.dtype], str] = {}
 
 
 def obstacle(spec: WeightSpec, dtype: torch.dtype, preference: str) -> str | None:
@@ -23,12 +26,21 @@ def obstacle(spec: WeightSpec, dtype: torch.dtype, preference: str) -> str | Non
     if not isinstance(gpu, GpuInfo):
         return gpu
     for needed in (dtype, spec.dtypes[1]):  # of the input and of the scales
-        if needed not in _FLOATS or (needed is torch.bfloat16 and gpu.capability < (8, 0)):
-            return f"the Triton kernels do not compute in {needed} on this GPU"
-    return tiling_of(spec.layout).obstacle()
+        if needed not in _FLOATS or (needed is torch.bfloat16 and not gpu.converts_bfloat16):
+            return f"this release of Triton does not compute in {needed} on this GPU"
+    return _failures.get((spec, dtype)) or tiling_of(spec.layout).obstacle()
 
 
 def linear_kernel(spec: WeightSpec, dtype: torch.dtype) -> LinearKernel:
+    try:
+        with failures.building():
+            return _linear_kernel(spec, dtype)
+    except Unavailable as reason:
+        _failures[spec, dtype] = str(reason)
+        raise
+
+
+def _linear_kernel(spec: WeightSpec, dtype: torch.dtype) -> LinearKernel:
     from .linear import PaddedKernel, TritonKernel
 
     padded = tiling_of(spec.layout).padded_layout()
@@ -38,7 +50,35 @@ def linear_kernel(spec: WeightSpec, dtype: torch.dtype) -> LinearKernel:
 
 
 @functools.cache
-def moe_kernel(gate_up: Kinds, down: Kinds, experts: int, dtype: torch.dtype) -> MoeKernel:
-    from .moe import MoeKernel
+def moe_kernel(gate_up: Kinds, down: Kinds, experts: int, dtype: torch.dtype) -> MoeKernel | str:
+    """The kernel, or why it cannot be built."""
+    gpu, specs = gpu_info(down[0][0].device), [parts[0] for parts in (*gate_up, *down)]
+    assert isinstance(gpu, GpuInfo), gpu
+    is_irregular = any(spec.act_order or not tiling_of(spec.layout).usable_tiles(False, gpu, dtype) for spec in specs)
+    if is_irregular and not gpu.has_tensor_cores(dtype):
+        return "without tensor cores, the grouped kernel takes no act-order and no group of fewer than 32 inputs"
+    try:
+        with failures.building():
+            from .moe import MoeKernel
 
-    return MoeKernel(gate_up, down, experts, dtype)
+            return MoeKernel(gate_up, down, experts, dtype)
+    except Unavailable as reason:
+        return str(reason)
+
+
+def failure_on(device: torch.device) -> str:
+    """Why a kernel could not be built, if so. A report comes before any model has run, so this tries a small one."""
+    return latest_note(failures.TOPIC) or trial(device)
+
+
+@functools.cache
+def trial(device: torch.device) -> str:
+    try:
+        with failures.building():
+            from .activation import GatedActivation
+            from .launcher import Device
+
+            Device(device).load([GatedActivation("silu", 8, torch.float16, device).kernel])
+    except Unavailable as reason:
+        return str(reason)
+    return ""

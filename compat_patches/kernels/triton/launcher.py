@@ -43,7 +43,9 @@ class CompiledKernel:
 
     def load(self, gpu: GpuInfo) -> None:
         constants = tuple(self._constexprs[name] for name in self._kernel.arg_names if name in self._constexprs)
-        self._run = _private_launcher(self.compile(), gpu.triton, constants)
+        compiled = self.compile()
+        # Reading `run` builds the launcher and loads the binary. So whatever can fail does so here, and not in a call.
+        self._run = _private_launcher(compiled, compiled.run, gpu.triton, constants)
         self.is_loaded = True
 
     def launch(
@@ -71,11 +73,12 @@ def kernel_variant(kernel: Any, tensors: Sequence[Tensor], constexprs: dict[str,
     return _variants[key]
 
 
-def _private_launcher(compiled: Any, release: tuple[int, int], constants: tuple[Any, ...]) -> _Launcher | None:
+def _private_launcher(
+    compiled: Any, wrapper: Any, release: tuple[int, int], constants: tuple[Any, ...]
+) -> _Launcher | None:
     """Each release orders its arguments in its own way. The Nones are for hooks and for scratch memory."""
     if release not in _PRIVATE_LAUNCHERS:
         return None
-    wrapper = compiled.run  # reading this loads the binary, which sets `function`
     if getattr(wrapper, "profile_scratch_size", 0):  # a profiler has instrumented the kernel
         return None
     launch, function, metadata = wrapper.launch, compiled.function, compiled.packed_metadata

@@ -51,12 +51,9 @@ class Plan:
 
         layout, gpu = spec.layout, self.device.gpu
         tiling = tiling_of(replace(layout, out_features=math.gcd(*widths)))  # whose alignment holds for every part
-        self.tiles = tiling.tiles(spec.act_order, gpu) if dtype != torch.float32 else ()
+        self.tiles = tiling.usable_tiles(spec.act_order, gpu, dtype)
         if spec.act_order and weights is not Weights.ONE:  # its kernel for one row reads no table
             self.tiles = tuple(tile for tile in self.tiles if not tile.is_gemv)
-        if not gpu.has_tensor_cores(dtype):  # the other tiles are then slower than expanding, which experts cannot
-            for_one_row = tuple(tile for tile in self.tiles if tile.is_gemv)
-            self.tiles = for_one_row or (self.tiles if weights is Weights.EXPERTS else ())
         pointers = (dtype, dtype, torch.float32, *spec.dtypes)
         if weights is Weights.ONE:
             self._sizes: tuple[int, ...] = (self.width, layout.in_features, layout.groups, tiling.period)

@@ -6,6 +6,8 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
+
 from ...formats import AwqLayout, FloatZerosLayout, GptqLayout, HqqLayout, Layout
 from ...formats.bit_fields import ceil_div
 from ..device import GpuInfo
@@ -52,6 +54,11 @@ class Tiling:
     def padded_layout(self) -> Layout:
         """The nearest layout whose sizes the kernels can read."""
         return self.layout
+
+    def usable_tiles(self, act_order: bool, gpu: GpuInfo, dtype: torch.dtype) -> tuple[Tile, ...]:
+        """Without tensor cores, a tile of several rows is slower than expanding the weight."""
+        tiles = self.tiles(act_order, gpu) if dtype is not torch.float32 else ()
+        return tiles if gpu.has_tensor_cores(dtype) else tuple(tile for tile in tiles if tile.is_gemv)
 
     def tiles(self, act_order: bool, gpu: GpuInfo) -> tuple[Tile, ...]:
         """Every tile that a layer can need, narrowest first. They do not depend on its size."""

@@ -1,0 +1,39 @@
+"""Triton may be installed and still unable to build a kernel: there is no C compiler, or it does not know the GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from ...engine.messages import note, warn_once
+from ...engine.settings import active
+from ..interface import Unavailable
+
+TOPIC = "triton-failure"
+
+
+@contextmanager
+def building() -> Iterator[None]:
+    """Turns whatever Triton raises into a warning and `Unavailable`, so that the next back end can take over."""
+    try:
+        yield
+    except Exception as error:
+        if active.strict or isinstance(error, torch.cuda.OutOfMemoryError):
+            raise
+        reason = f"Triton cannot build or load its kernels here ({_cause(error)})"
+        note(TOPIC, reason)
+        warn_once(f"{reason}. Packed layers run on plain torch, which is slower.")
+        raise Unavailable(reason) from error
+
+
+def _cause(error: BaseException) -> str:
+    """A compiler's message is long, and differs from kernel to kernel. Its line of substance is the same for all."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    lines = [line.strip() for line in str(error).strip().splitlines()]
+    line = next((line for line in lines if line.startswith("ptxas fatal")), lines[0] if lines else "")
+    if command := getattr(error, "cmd", None):  # it holds the names of temporary files
+        line = f"{command[0]} failed"
+    return f"{type(error).__name__}: {line}"
