@@ -8,6 +8,7 @@ its buffers up in the file. It translates on each call instead.
 from __future__ import annotations
 
 import functools
+from contextvars import ContextVar
 from typing import Any, cast
 
 from torch import Tensor, nn
@@ -15,6 +16,9 @@ from torch import Tensor, nn
 from ..formats import PackedWeight
 from ..formats.storage import Storage
 from .linear import PackedModule, QuantizedLinear, new_unpacked_on_read, pack_in_place
+
+# A file takes only contiguous tensors. transformers would make those copies on the GPU, for a whole shard at once.
+is_saving = ContextVar("is_saving", default=False)
 
 
 class Repacking(PackedModule):
@@ -49,9 +53,11 @@ class Repacking(PackedModule):
     def _as_stored(self) -> dict[str, Tensor]:
         """Views where the two forms allow it. A copy goes to the host, or the GPU would hold the model twice."""
         weight = self._held(None)
-        own = {tensor.data_ptr() for tensor in weight.tensors()}
-        tensors = self.storage.write(weight).items()
-        return {**{name: t if t.data_ptr() in own else t.cpu() for name, t in tensors}, **(self.records or {})}
+        own, tensors = {tensor.data_ptr() for tensor in weight.tensors()}, dict(self.records or {})
+        for name, tensor in self.storage.write(weight).items():
+            stays = tensor.is_meta or (tensor.data_ptr() in own and not is_saving.get())
+            tensors[name] = tensor if stays else tensor.contiguous().cpu()
+        return tensors
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

@@ -8,9 +8,10 @@ from typing import Any
 from compat_patches.checkpoints.saving import replacing_model
 from compat_patches.editor import Function
 from compat_patches.layers.linear import PackedModule
+from compat_patches.layers.repacking import is_saving
 
 from ..._shared.quantizing.saved_config import add_older_names, editing_config
-from ..._shared.scoped import bound, substituted
+from ..._shared.scoped import bound, setting, substituted
 
 
 def saving_safely(original: Function) -> Function:
@@ -23,7 +24,8 @@ def saving_safely(original: Function) -> Function:
         if options.get("push_to_hub"):  # by default the folder's name
             kwargs.setdefault("repo_id", folder.name)
         with replacing_model(folder, options.get("variant")) as staged, substituted(self, **_methods_for_saving(self)):
-            original(self, str(staged), *args, **kwargs)
+            with setting(is_saving, True):
+                original(self, str(staged), *args, **kwargs)
             _add_older_names(staged)
         return None
 
@@ -38,12 +40,7 @@ def _saves_packed_weights(model: Any) -> bool:
 
 
 def _methods_for_saving(model: Any) -> dict[str, Function]:
-    state_dict, get_parameter, upload = model.state_dict, model.get_parameter, model._upload_modified_files
-
-    def contiguous_state_dict(*args: Any, **kwargs: Any) -> dict[str, Any]:
-        """transformers would make these copies on the GPU, for a whole shard at once."""
-        tensors = state_dict(*args, **kwargs).items()
-        return {name: t if t.is_contiguous() or t.is_meta else t.contiguous().cpu() for name, t in tensors}
+    get_parameter, upload = model.get_parameter, model._upload_modified_files
 
     def get_parameter_or_buffer(name: str) -> Any:
         """transformers 4.57 takes each offloaded tensor for a parameter."""
@@ -56,11 +53,7 @@ def _methods_for_saving(model: Any) -> dict[str, Function]:
         _add_older_names(Path(folder))
         return upload(folder, *args, **kwargs)
 
-    return {
-        "state_dict": contiguous_state_dict,
-        "get_parameter": get_parameter_or_buffer,
-        "_upload_modified_files": upload_with_older_names,
-    }
+    return {"get_parameter": get_parameter_or_buffer, "_upload_modified_files": upload_with_older_names}
 
 
 def _add_older_names(folder: Path) -> None:

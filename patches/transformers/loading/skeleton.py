@@ -34,8 +34,9 @@ def make_skeleton(model: Any, checkpoint: Checkpoint, scheme: Scheme, key_mappin
         if isinstance(module, OwnGateExpert) and scheme.cuts_gate_up_in_halves:
             module.interleaved = False
         if ours := [child for child in module._modules.values() if isinstance(child, (PackedModule, ScaledActivation))]:
-            # Some families initialise a layer's `weight` from its parent.
-            vars(module)["_is_hf_initialized"] = not module._non_persistent_buffers_set
+            # Some families initialise a layer's `weight` from its parent. transformers 5 must, to fill its buffers.
+            computed = map(module._buffers.get, module._non_persistent_buffers_set)
+            vars(module)["_is_hf_initialized"] = not any(getattr(buffer, "is_meta", False) for buffer in computed)
             for child in ours:
                 vars(child)["_is_hf_initialized"] = True
     if isinstance(model.get_output_embeddings(), PackedModule):
