@@ -1,5 +1,6 @@
 """A Hub on this machine that serves one folder under any name, and notes how much of each file it sends."""
 
+import hashlib
 import threading
 from collections import Counter
 from contextlib import contextmanager
@@ -23,7 +24,8 @@ def serving(folder):
                 downloads[file.name] += 1
             self.send_response(200 if is_there else 404)
             self.send_header("X-Repo-Commit", "1" * 40)
-            self.send_header(*(("ETag", f'"{file.name}"') if is_there else ("X-Error-Code", "EntryNotFound")))
+            tag = hashlib.sha1(file.name.encode()).hexdigest()
+            self.send_header(*(("ETag", f'"{tag}"') if is_there else ("X-Error-Code", "EntryNotFound")))
             self.send_header("Content-Length", str(len(content)))
             self.end_headers()
             return content

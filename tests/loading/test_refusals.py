@@ -78,3 +78,11 @@ def test_a_damaged_shard(checkpoint, damage):
     with pytest.raises(OSError, match=f"{shard.name}.*{damage}"):
         checkpoint.load()
     assert torch.get_default_dtype() == torch.float32
+
+
+def test_a_shard_without_its_index(checkpoint):
+    checkpoint.shard()
+    for name in ("model.safetensors.index.json", "model-00002-of-00002.safetensors"):
+        (checkpoint.folder / name).unlink()
+    with pytest.raises(OSError, match=r"the shard model-00001-of-00002\.safetensors, but not the index"):
+        checkpoint.load()
