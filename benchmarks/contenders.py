@@ -13,6 +13,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from compat_patches.layers.linear import QuantizedLinear
+from compat_patches.passes.prepare import prepare
+from tests.kernels.calls import packed
 from tests.oracle import load_into, random_weight
 
 Built = tuple[nn.Module, Tensor]
@@ -63,6 +66,14 @@ def gptq(k: int, n: int, bits: int = 4, act_order: bool = False, dtype: torch.dt
     layer = back_end.QuantLinear(bits, 128, 128, 32, False)  # small, since it fills its buffers in Python
     layer.infeatures, layer.outfeatures = k, n
     return load_into(layer, weight), weight.dense
+
+
+def sorted_act_order(k: int, n: int) -> Built:
+    """Our own layer, as a load leaves it."""
+    weight = random_weight("gptq", k, n, 128, device="cuda", act_order=True)
+    layer = QuantizedLinear(packed(weight))
+    prepare(layer)
+    return layer, weight.dense
 
 
 def hqq(k: int, n: int, bits: int, group_size: int) -> Built:
@@ -124,13 +135,13 @@ def peers() -> list[Contender]:
 
 def options() -> list[Contender]:
     bf16, partial = torch.bfloat16, functools.partial
-    found = []
+    found = [Contender("GPTQ, act-order", sorted_act_order, True)]
     if installed("awq"):
         found.append(Contender("AWQ, bf16", partial(awq, dtype=bf16), True, bf16))
         found.append(Contender("AWQ, group 32", partial(awq, group_size=32), True))
     if installed("auto_gptq"):
         found.append(Contender("GPTQ, bf16", partial(gptq, dtype=bf16), True, bf16))
-        found.append(Contender("GPTQ, act-order", partial(gptq, act_order=True), True))
+        found.append(Contender("GPTQ, act-order, auto-gptq's layer", partial(gptq, act_order=True), True))
         found += [Contender(f"GPTQ, {bits} bits", partial(gptq, bits=bits), True) for bits in (2, 3, 8)]
     return found
 

@@ -8,6 +8,7 @@ from .float_zeros import FloatZerosLayout
 from .gptq import GptqLayout
 from .hqq import HqqLayout
 from .layout import INPUTS, OUTPUTS, Layout, Unpacked
+from .sorted_gptq import SortedGptqLayout
 from .weight import PackedWeight
 
 __all__ = [
@@ -20,7 +21,10 @@ __all__ = [
     "HqqLayout",
     "Layout",
     "PackedWeight",
+    "SortedGptqLayout",
     "Unpacked",
 ]
 
-FORMATS: dict[str, type[Layout]] = {each.name: each for each in (AwqLayout, GptqLayout, FloatZerosLayout, HqqLayout)}
+FORMATS: dict[str, type[Layout]] = {
+    each.name: each for each in (AwqLayout, GptqLayout, FloatZerosLayout, HqqLayout, SortedGptqLayout)
+}

@@ -42,6 +42,8 @@ class Layout(ABC):
     supported_bits: ClassVar[tuple[int, ...]]
     tensor_names: ClassVar[dict[str, str]]  # a field of `PackedWeight` -> what checkpoints call it
     grouped_axis: ClassVar[int] = INPUTS
+    # The format whose codes this one holds in another order. Its field `g_idx` is then the order of the inputs.
+    reorders: ClassVar[type[Layout] | None] = None
 
     bits: int
     in_features: int
@@ -80,6 +82,10 @@ class Layout(ABC):
     def arguments(self) -> tuple[int, ...]:
         """What the class is called with to make this layout."""
         return self.bits, self.in_features, self.out_features, self.group_size
+
+    def original(self) -> Layout:
+        """The layout from before any reordering."""
+        return self.reorders(*self.arguments()) if self.reorders else self
 
     def plain_group_index(self, device: torch.device) -> Tensor:
         """The group of each position along the grouped axis, unless a `g_idx` says otherwise."""

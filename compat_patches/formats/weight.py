@@ -25,6 +25,11 @@ class PackedWeight(NamedTuple):
     def device(self) -> torch.device:
         return self.qweight.device
 
+    @property
+    def input_order(self) -> Tensor | None:
+        """The input that each row of the codes belongs to, if they were sorted by group."""
+        return self.g_idx if self.layout.reorders else None
+
     def tensors(self) -> list[Tensor]:
         return [tensor for tensor in self[1:] if isinstance(tensor, Tensor)]
 
@@ -57,7 +62,7 @@ class PackedWeight(NamedTuple):
         Reading g_idx waits for the GPU, so the answer is noted on that tensor until it is written to.
         """
         g_idx = self.g_idx
-        if g_idx is None:
+        if g_idx is None or self.layout.reorders:
             return False
         question = (g_idx.data_ptr(), 0 if g_idx.is_inference() else g_idx._version, self.layout.group_size)
         noted_question, answer = vars(g_idx).get("_act_order", (None, None))
@@ -84,6 +89,10 @@ class PackedWeight(NamedTuple):
         return highest > 0  # checkpoints without act-order sometimes store all zeros, as a placeholder
 
     def group_index(self) -> Tensor:
+        groups = self._group_of_each_row()
+        return groups if self.input_order is None else groups[self.input_order.argsort()]
+
+    def _group_of_each_row(self) -> Tensor:
         if self.g_idx is not None and self.is_act_order():
             return self.g_idx.clamp(0, self.layout.groups - 1)
         return self.layout.plain_group_index(self.device)
@@ -91,7 +100,8 @@ class PackedWeight(NamedTuple):
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         """The dense [K, N] weight, by plain torch."""
         layout, exact = self.layout, torch.promote_types(dtype, torch.float32)
-        zeros, scales, group = layout.unpack_zeros(self.zeros).to(exact), self.scales.to(exact), self.group_index()
+        zeros, scales = layout.unpack_zeros(self.zeros).to(exact), self.scales.to(exact)
+        group, order = self._group_of_each_row(), self.input_order
         dense = torch.empty(layout.shape, dtype=dtype, device=self.device)
 
         def spread(per_group: Tensor, inputs: slice) -> Tensor:
@@ -103,16 +113,22 @@ class PackedWeight(NamedTuple):
         for start in range(0, layout.in_features, step):
             inputs = slice(start, min(start + step, layout.in_features))
             codes = layout.unpack_codes(self.qweight, inputs.start, inputs.stop).to(exact)
-            dense[inputs] = codes.sub_(spread(zeros, inputs)).mul_(spread(scales, inputs))
+            values = codes.sub_(spread(zeros, inputs)).mul_(spread(scales, inputs))
+            if order is None:
+                dense[inputs] = values
+            else:
+                dense[order[inputs]] = values.to(dtype)
         return dense
 
     def unpack(self) -> Unpacked:
         codes = self.layout.unpack_codes(self.qweight, 0, self.layout.in_features)
+        codes = codes if self.input_order is None else codes[self.input_order.argsort()]
         return Unpacked(codes, self.scales, self.layout.unpack_zeros(self.zeros), self.group_index())
 
     @staticmethod
     def pack(layout: Layout, unpacked: Unpacked, bias: Tensor | None = None) -> PackedWeight:
         """The inverse of `unpack`. Raises ValueError if the format cannot hold that grouping."""
+        layout = layout.original()
         layout.check_sizes()
         codes, scales, zeros, group_index = unpacked
         g_idx = group_index.int().clone() if "g_idx" in layout.tensor_specs() else None
@@ -144,7 +160,7 @@ class PackedWeight(NamedTuple):
     def concatenate(weights: Sequence[PackedWeight], axis: int) -> PackedWeight:
         """The inverse of `slice`. Raises ValueError if the format cannot hold the result."""
         first = weights[0]
-        if any((type(w.layout), w.layout.bits) != (type(first.layout), first.layout.bits) for w in weights):
+        if len({(type(weight.layout.original()), weight.layout.bits) for weight in weights}) > 1:
             raise ValueError("weights of different formats or bits cannot be concatenated")
         codes, scales, zeros, indices = zip(*(weight.unpack() for weight in weights))
         if axis == first.layout.grouped_axis:

@@ -13,6 +13,7 @@ from ..formats import Layout, PackedWeight
 from .binding import BINDING, Binding, bind, note_reload, packed_forward
 from .functional import dense_weight, quantized_linear
 from .lazy_weight import LazyWeight, ReadOnlyWeight
+from .reordering import Reordering
 from .tracing import is_compiling, is_eager, is_jit_tracing
 
 
@@ -80,7 +81,7 @@ def _expand(weight: PackedWeight, dtype: torch.dtype) -> Tensor:
     return dense_weight(weight, dtype).T.contiguous()
 
 
-class QuantizedLinear(PackedModule, nn.Linear):  # type: ignore[override]
+class QuantizedLinear(Reordering, PackedModule, nn.Linear):  # type: ignore[override]
     """`nn.Linear` over a packed weight. It computes in the dtype of its input.
 
     Set `bias_is_zero` to keep a bias in `state_dict()` only. auto-gptq saves zeros for the layers that have none.
@@ -100,6 +101,8 @@ class QuantizedLinear(PackedModule, nn.Linear):  # type: ignore[override]
         return self._held(None if self.bias_is_zero else self._own_tensors()["bias"])
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.awaits_reordering:
+            self.reorder_before(x)
         if type(x) is Tensor and x.requires_grad and is_eager(x):  # a short training step is bound by the host too
             weight = QuantizedLinear.packed_weight(self)
             return quantized_linear(x, weight, self._current_binding(weight).kernel)

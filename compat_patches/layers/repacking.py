@@ -68,7 +68,7 @@ class Repacking(PackedModule):
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *others)
 
 
-class RepackingLinear(Repacking, QuantizedLinear):  # type: ignore[override]
+class RepackingLinear(QuantizedLinear, Repacking):  # type: ignore[override]
     def __init__(self, storage: Storage, tensors: dict[str, Tensor], bias: Tensor | None, bias_is_zero: bool) -> None:
         super().__init__(_stand_in(storage, tensors)._replace(bias=bias), bias_is_zero)
         self.hold_as_stored(storage, tensors)

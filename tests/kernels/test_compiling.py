@@ -35,6 +35,7 @@ def compile_for(sm, kernel, layout, dtype, variant):
     pointers |= dict.fromkeys(("delta", "weight", "total", "values"), dtype)
     pointers |= dict.fromkeys(("h", "a0", "a1", "a2", "b0", "b1", "b2"), "fp32")
     pointers |= {"scratch": "fp32", "g_idx": "i32", "topk_ids": "i64", "routing": "i32", "indices": "i64"}
+    pointers |= {"order": "i32"}
     pointers |= {"qweight": "u8" if hqq and layout.bits != 3 else "i32", "zeros": dtype if has_float_zeros else "i32"}
     constants = {name: variant[name] for name in kernel.arg_names if name in variant}
     signature = {name: f"*{pointers[name]}" if name in pointers else "i32" for name in kernel.arg_names}
@@ -66,7 +67,7 @@ def check_main_loop(compiled, card, variant):
 
 def decoding_jobs(card):
     """The widest heads, with every option."""
-    from compat_patches.kernels.triton import attention, low_rank, norm, top_k
+    from compat_patches.kernels.triton import attention, gather, low_rank, norm, top_k
 
     head = torch.empty(256)
     prologue = attention.Prologue((norm.RmsNorm(head, 1e-6, 1.0),) * 2, (head, head))
@@ -76,6 +77,8 @@ def decoding_jobs(card):
     yield norm.rms_norm_kernel, norm.norm_constexprs(4096, 1e-6, 0.0, card)
     yield low_rank.shrink_kernel, low_rank.shrink_constexprs(14336, 16, card)
     yield low_rank.expand_kernel, low_rank.expand_constexprs(16, 2.0, card)
+    for variant in gather.gather_constexprs(28672, torch.float16, card):
+        yield gather.gather_kernel, variant
     yield top_k.top_k_kernel, top_k.top_k_constexprs(128, 8, card)
 
 

@@ -30,7 +30,10 @@ def obstacle(spec: WeightSpec, dtype: torch.dtype, preference: str) -> str | Non
 
 def linear_kernel(spec: WeightSpec, dtype: torch.dtype) -> LinearKernel:
     from .linear import PaddedKernel, TritonKernel
+    from .sorted_rows import SortedKernel
 
+    if spec.layout.reorders:
+        return SortedKernel(spec, dtype, linear_kernel(spec._replace(layout=spec.layout.original()), dtype))
     padded = tiling_of(spec.layout).padded_layout()
     if padded == spec.layout:
         return TritonKernel(spec, dtype)

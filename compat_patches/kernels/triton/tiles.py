@@ -176,4 +176,4 @@ _TILINGS: dict[type[Layout], type[Tiling]] = {
 
 
 def tiling_of(layout: Layout) -> Tiling:
-    return _TILINGS[type(layout)](layout)
+    return _TILINGS[layout.reorders or type(layout)](layout)

@@ -53,6 +53,8 @@ def weight_tables(parts: Sequence[Sequence[PackedWeight]]) -> tuple[WeightTable,
     inputs = {spec.layout.in_features for spec in kind_of}
     if len(inputs) > 1 or any(len({weight.layout.out_features for weight in part}) > 1 for part in parts):
         raise NotGroupable("the weights differ in size")
+    if any(spec.layout.reorders for spec in kind_of):
+        raise NotGroupable("a weight is reordered for a kernel of its own")
     if any(spec.layout.grouped_axis != INPUTS for spec in kind_of):
         raise NotGroupable("the groups of a weight run along its outputs")
     if any(tiling_of(spec.layout).padded_layout() != spec.layout for spec in kind_of):

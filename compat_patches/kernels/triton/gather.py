@@ -1,0 +1,81 @@
+"""x[..., order] in one launch, for a weight whose rows were sorted."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...formats.bit_fields import ceil_div
+from ..device import GpuInfo
+from ..interface import CachedLaunch
+from .constexprs import launch_options, power_of_two
+from .jit.gather import gather_kernel
+from .launcher import CompiledKernel, allocator, device_for
+from .memory import is_readable, readable
+
+_BLOCK_K = 256
+_MOST_SCATTERED_ROWS = 8  # so few fill the card only if each is spread over many programs
+_MOST_SHARED_BYTES = 64 << 10
+
+
+class Gather:
+    """For inputs of one width and dtype. It holds no tensors."""
+
+    def __init__(self, width: int, dtype: torch.dtype, device: torch.device) -> None:
+        self._width, self._device = width, device_for(device)
+        self._variants = [
+            (CompiledKernel(gather_kernel, (dtype, dtype, torch.int32), constants), constants["BLOCK_K"])
+            for constants in gather_constexprs(width, dtype, self._device.gpu)
+        ]
+        self._device.load([kernel for kernel, _ in self._variants])
+
+    def __call__(self, x: Tensor, order: Tensor) -> Tensor:
+        out = x.new_empty(x.shape)
+        if out.numel():
+            self._device.launch(*self._launch_for(x), (readable(x), out, readable(order)), (self._width,))
+        return out
+
+    def cached_launch(self, like: Tensor, order: Tensor) -> CachedLaunch | None:
+        """As that of `TritonKernel`."""
+        (kernel, grid), device = self._launch_for(like), self._device
+        index, stream_of, is_current = device.index, device.stream_of, device.is_current
+        stream = stream_of(index)
+        run = kernel.bound(grid, stream, (order,), (self._width,))
+        if run is None or not is_readable(order):
+            return None
+        new_output = allocator(tuple(like.shape), like.dtype)
+
+        def gather(x: Tensor) -> Tensor | None:
+            address = x.data_ptr()
+            if address % 16 or not x.is_contiguous() or not is_current() or stream_of(index) != stream:
+                return None
+            out = new_output()
+            run(address, out.data_ptr())
+            return out
+
+        return gather
+
+    def _launch_for(self, x: Tensor) -> tuple[CompiledKernel, tuple[int, int, int]]:
+        rows = x.numel() // self._width
+        kernel, block_k = self._variants[0 if rows <= _MOST_SCATTERED_ROWS else -1]
+        return kernel, (rows, ceil_div(self._width, block_k), 1)
+
+
+gather_for = functools.cache(Gather)
+
+
+def gather_constexprs(width: int, dtype: torch.dtype, gpu: GpuInfo) -> list[dict[str, Any]]:
+    """Of the kernel for a few rows, and of the one for more."""
+
+    def variant(block_k: int, warps: int, whole_row: bool) -> dict[str, Any]:
+        own = {"K_ALIGN": math.gcd(width, 8), "BLOCK_K": block_k, "WHOLE_ROW": whole_row}
+        return {**own, **launch_options(warps, gpu.has_pdl)}
+
+    block = max(power_of_two(width), 2048)  # within one warp, Triton would shuffle registers instead
+    whole_row = gpu.triton >= (3, 5) and block * dtype.itemsize <= _MOST_SHARED_BYTES
+    many = variant(block, min(block // 512, 16), True) if whole_row else variant(4096, 8, False)
+    return [variant(_BLOCK_K, 4, False), many]
