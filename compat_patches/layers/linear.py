@@ -13,6 +13,7 @@ from ..formats import Layout, PackedWeight
 from .binding import BINDING, Binding, bind, note_reload, packed_forward
 from .functional import dense_weight, quantized_linear
 from .lazy_weight import LazyWeight, ReadOnlyWeight
+from .reordering import Reordering
 from .tracing import is_compiling, is_eager, is_jit_tracing
 
 
@@ -89,7 +90,7 @@ def _expand(layer: PackedModule) -> Tensor:
     return dense_weight(layer._held(None), layer.dense_dtype).T.contiguous()
 
 
-class QuantizedLinear(PackedModule, nn.Linear):  # type: ignore[override]
+class QuantizedLinear(Reordering, PackedModule, nn.Linear):  # type: ignore[override]
     """`nn.Linear` over a packed weight. It computes in the dtype of its input.
 
     Set `bias_is_zero` to keep a bias in `state_dict()` only. auto-gptq saves zeros for the layers that have none.
@@ -109,6 +110,8 @@ class QuantizedLinear(PackedModule, nn.Linear):  # type: ignore[override]
         return self._held(None if self.bias_is_zero else self._own_tensors()["bias"])
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.awaits_reordering:
+            self.reorder_before(x)
         # A short training step is bound by the host too.
         if type(x) is Tensor and x.requires_grad and is_eager(x) and self._is_resident():
             weight = QuantizedLinear.packed_weight(self)

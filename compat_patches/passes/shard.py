@@ -5,11 +5,14 @@ from __future__ import annotations
 from torch import nn
 
 from ..layers.linear import PackedModule
+from ..layers.reordering import Reordering
 from ..layers.repacking import Repacking
 
 
 def hand_to_fsdp(layer: PackedModule) -> None:
     """FSDP shards parameters only. They get the checkpoint's names and form, so that FSDP's ways to save all work."""
+    if isinstance(layer, Reordering):
+        layer.forbid_reordering()
     names = list(layer.layout.tensor_names.values())
     if isinstance(layer, Repacking):
         layer.undo_repacking()
