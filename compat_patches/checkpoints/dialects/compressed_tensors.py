@@ -68,7 +68,7 @@ class CompressedTensorsScheme(Scheme):
                 return f"the weights of {name} have the strategy {strategy}"
             if str(weights.get("type", "int")).lower() != "int" or weights.get("dynamic"):
                 return f"the weights of {name} are dynamic, or their type is not int"
-            if "Embedding" in group["targets"]:
+            if any(target == "Embedding" or "embed_tokens" in target for target in group["targets"]):
                 return f"{name} packs an Embedding"
         return None
 

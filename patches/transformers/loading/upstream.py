@@ -35,6 +35,8 @@ class LoadOutcome(NamedTuple):
 
 
 def missing_requirement(method: str) -> str | None:
+    if method == "hqq" and is_at_least("transformers", "5"):
+        return "it leaves HQQ's weights random"
     if method in DRAWBACKS:
         return _missing(method.replace("-", "_"))
     if is_at_least("transformers", "5"):
