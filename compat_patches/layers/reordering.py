@@ -115,7 +115,7 @@ class Reordering(nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         """What is translated goes to the host, or the GPU would hold the model twice."""
         if not self.layout.reorders:
-            super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+            super()._save_to_state_dict(destination, prefix, keep_vars)
             return
         tensors: dict[str, Tensor] = {}
         self._copy_holding(original_form(self._held(None)))._save_to_state_dict(tensors, prefix, keep_vars)

@@ -11,6 +11,20 @@ import triton.language as tl
 from .hopper import pdl_launch_dependents, pdl_wait
 
 
+@triton.jit
+def _gather_in_row(row: tl.tensor, source: tl.tensor) -> tl.tensor:
+    return tl.gather(row, source, 0)
+
+
+@triton.jit
+def _never_called(row: tl.tensor, source: tl.tensor) -> tl.tensor:
+    return row
+
+
+# Triton 3.1 has no `gather`, and looks each name up even in a branch that is not compiled.
+gather_in_row = _gather_in_row if hasattr(tl, "gather") else _never_called
+
+
 @triton.jit(do_not_specialize=["K"])
 def gather_kernel(
     x: tl.tensor, out: tl.tensor, order: tl.tensor, K: tl.tensor, K_ALIGN: tl.constexpr, BLOCK_K: tl.constexpr,
@@ -24,7 +38,7 @@ def gather_kernel(
     if USE_PDL:
         pdl_wait()
     if WHOLE_ROW:
-        values = tl.gather(tl.load(x + start + k, mask=k < K, other=0.0), source, 0)
+        values = gather_in_row(tl.load(x + start + k, mask=k < K, other=0.0), source)
     else:
         values = tl.load(x + start + source)
     tl.store(out + start + k, values, mask=k < K)
