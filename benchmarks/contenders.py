@@ -13,6 +13,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from compat_patches.checkpoints.build import pack_layers
+from compat_patches.checkpoints.dialects import DIALECTS
+from compat_patches.checkpoints.files import Checkpoint
+from compat_patches.checkpoints.fill import Place, fill
+from compat_patches.layers.linear import QuantizedLinear
+from compat_patches.passes.prepare import prepare
+from tests import writers
+from tests.kernels.calls import packed
 from tests.oracle import load_into, random_weight
 
 Built = tuple[nn.Module, Tensor]
@@ -65,6 +73,14 @@ def gptq(k: int, n: int, bits: int = 4, act_order: bool = False, dtype: torch.dt
     return load_into(layer, weight), weight.dense
 
 
+def sorted_act_order(k: int, n: int) -> Built:
+    """Our own layer, as a load leaves it."""
+    weight = random_weight("gptq", k, n, 128, device="cuda", act_order=True)
+    layer = QuantizedLinear(packed(weight))
+    prepare(layer)
+    return layer, weight.dense
+
+
 def hqq(k: int, n: int, bits: int, group_size: int) -> Built:
     weight = random_weight("hqq", k, n, group_size, bits, device="cuda")
     kernels, width = importlib.import_module("src.triton_kernels"), (n,) if bits == 3 else ()
@@ -73,6 +89,17 @@ def hqq(k: int, n: int, bits: int, group_size: int) -> Built:
         return getattr(kernels, f"triton_matmul{bits}_transpose")(group_size, x, *tensors, *width)
 
     return Functional(launch, weight.qweight, weight.scales, weight.zeros), weight.dense
+
+
+def as_loaded(writer: writers.Writer, k: int, n: int) -> Built:
+    """The layer that our loader makes of this tool's tensors."""
+    tensors, exact = writer.pack("0", torch.randn(n, k, device="cuda") * 0.02)
+    checkpoint = Checkpoint("", {f"0.{name}": tensor for name, tensor in tensors.items()})
+    model = nn.Sequential(nn.Linear(k, n, bias=False, device="meta"))
+    scheme = DIALECTS[writer.settings["quant_method"]](writer.settings)
+    (layer,), _ = pack_layers(model, checkpoint, {key: key for key in checkpoint.tensors}, scheme)
+    fill([(layer, Place(torch.device("cuda"), is_offloaded=False))])
+    return layer.module, exact.T
 
 
 def symmetric_codes(k: int, n: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
@@ -124,15 +151,28 @@ def peers() -> list[Contender]:
 
 def options() -> list[Contender]:
     bf16, partial = torch.bfloat16, functools.partial
-    found = []
+    found = [Contender("GPTQ, act-order", sorted_act_order, True)]
     if installed("awq"):
         found.append(Contender("AWQ, bf16", partial(awq, dtype=bf16), True, bf16))
         found.append(Contender("AWQ, group 32", partial(awq, group_size=32), True))
     if installed("auto_gptq"):
         found.append(Contender("GPTQ, bf16", partial(gptq, dtype=bf16), True, bf16))
-        found.append(Contender("GPTQ, act-order", partial(gptq, act_order=True), True))
+        found.append(Contender("GPTQ, act-order, auto-gptq's layer", partial(gptq, act_order=True), True))
         found += [Contender(f"GPTQ, {bits} bits", partial(gptq, bits=bits), True) for bits in (2, 3, 8)]
     return found
+
+
+def formats() -> list[Contender]:
+    """All at 4 bits. The last two have the group size that is HQQ's default."""
+    tools = {
+        "GPTQ": writers.gptq(group_size=128),
+        "compressed-tensors": writers.compressed_tensors(group_size=128),
+        "auto-round": writers.auto_round(group_size=128),
+        "HQQ": writers.hqq(group_size=128),
+        "GPTQ, group 64": writers.gptq(group_size=64),
+        "HQQ, group 64": writers.hqq(group_size=64),
+    }
+    return [Contender(name, functools.partial(as_loaded, writer), True) for name, writer in tools.items()]
 
 
 def mixtral_offloading() -> list[Contender]:

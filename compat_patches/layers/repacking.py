@@ -8,6 +8,7 @@ its buffers up in the file. It translates on each call instead.
 from __future__ import annotations
 
 import functools
+from contextvars import ContextVar
 from typing import Any, cast
 
 from torch import Tensor, nn
@@ -15,6 +16,9 @@ from torch import Tensor, nn
 from ..formats import PackedWeight
 from ..formats.storage import Storage
 from .linear import PackedModule, QuantizedLinear, new_unpacked_on_read, pack_in_place
+
+# A file takes only contiguous tensors. transformers would make those copies on the GPU, for a whole shard at once.
+is_saving = ContextVar("is_saving", default=False)
 
 
 class Repacking(PackedModule):
@@ -35,17 +39,25 @@ class Repacking(PackedModule):
         self.hold(weight, self.dense_dtype)
         self.records = records
 
+    def undo_repacking(self) -> None:
+        if self.records is not None:
+            weight = self._held(None)
+            tensors = {name: tensor.contiguous() for name, tensor in self.storage.write(weight).items()}
+            self.hold_as_stored(self.storage, {**tensors, **self.records})
+
     def _held(self, bias: Tensor | None) -> PackedWeight:
         if self.records is not None:
             return super()._held(bias)
-        return self.storage.read(cast("dict[str, Tensor]", self._buffers))._replace(bias=bias)
+        return self.storage.read(self._own_tensors())._replace(bias=bias)
 
     def _as_stored(self) -> dict[str, Tensor]:
         """Views where the two forms allow it. A copy goes to the host, or the GPU would hold the model twice."""
         weight = self._held(None)
-        own = {tensor.data_ptr() for tensor in weight.tensors()}
-        tensors = self.storage.write(weight).items()
-        return {**{name: t if t.data_ptr() in own else t.cpu() for name, t in tensors}, **(self.records or {})}
+        own, tensors = {tensor.data_ptr() for tensor in weight.tensors()}, dict(self.records or {})
+        for name, tensor in self.storage.write(weight).items():
+            stays = tensor.is_meta or (tensor.data_ptr() in own and not is_saving.get())
+            tensors[name] = tensor if stays else tensor.contiguous().cpu()
+        return tensors
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -68,7 +80,7 @@ class Repacking(PackedModule):
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *others)
 
 
-class RepackingLinear(Repacking, QuantizedLinear):  # type: ignore[override]
+class RepackingLinear(QuantizedLinear, Repacking):  # type: ignore[override]
     def __init__(self, storage: Storage, tensors: dict[str, Tensor], bias: Tensor | None, bias_is_zero: bool) -> None:
         super().__init__(_stand_in(storage, tensors)._replace(bias=bias), bias_is_zero)
         self.hold_as_stored(storage, tensors)

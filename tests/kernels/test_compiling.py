@@ -11,7 +11,8 @@ from compat_patches.kernels.triton import constexprs
 from compat_patches.kernels.triton.tiles import tiling_of
 from tests.processes import in_fresh_process
 
-SHARED_MEMORY = {70: 96 << 10, 75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
+KILOBYTES = {70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
+LIKE_ANOTHER = (87, 89, 103, 110, 121)  # the same code as for 86, 100 or 120, in as much memory or more
 # Of each family of tiles, the layout that needs the most shared memory, and the common ones.
 LAYOUTS = {
     "awq": (AwqLayout(4, 4096, 4096, 128), False, "fp16"),
@@ -35,13 +36,17 @@ def compile_for(sm, kernel, layout, dtype, variant):
     pointers |= dict.fromkeys(("delta", "weight", "total", "values"), dtype)
     pointers |= dict.fromkeys(("h", "a0", "a1", "a2", "b0", "b1", "b2"), "fp32")
     pointers |= {"scratch": "fp32", "g_idx": "i32", "topk_ids": "i64", "routing": "i32", "indices": "i64"}
+    pointers |= {"order": "i32"}
     pointers |= {"qweight": "u8" if hqq and layout.bits != 3 else "i32", "zeros": dtype if has_float_zeros else "i32"}
     constants = {name: variant[name] for name in kernel.arg_names if name in variant}
     signature = {name: f"*{pointers[name]}" if name in pointers else "i32" for name in kernel.arg_names}
     aligned = [index for index, name in enumerate(kernel.arg_names) if name in pointers]
-    if triton_release() < (3, 2):
+    if triton_release() < (3, 3):
         signature = {name: kind for name, kind in signature.items() if name not in constants}
-        hints = triton.compiler.AttrsDescriptor(tuple(aligned), ())
+        if triton_release() < (3, 2):
+            hints = triton.compiler.AttrsDescriptor(tuple(aligned), ())
+        else:
+            hints = triton.backends.compiler.AttrsDescriptor.from_hints(dict.fromkeys(aligned, 16))
     else:
         signature |= dict.fromkeys(constants, "constexpr")
         hints = {(index,): [["tt.divisibility", 16]] for index in aligned}
@@ -66,7 +71,7 @@ def check_main_loop(compiled, card, variant):
 
 def decoding_jobs(card):
     """The widest heads, with every option."""
-    from compat_patches.kernels.triton import attention, low_rank, norm, top_k
+    from compat_patches.kernels.triton import attention, gather, low_rank, norm, top_k
 
     head = torch.empty(256)
     prologue = attention.Prologue((norm.RmsNorm(head, 1e-6, 1.0),) * 2, (head, head))
@@ -76,7 +81,15 @@ def decoding_jobs(card):
     yield norm.rms_norm_kernel, norm.norm_constexprs(4096, 1e-6, 0.0, card)
     yield low_rank.shrink_kernel, low_rank.shrink_constexprs(14336, 16, card)
     yield low_rank.expand_kernel, low_rank.expand_constexprs(16, 2.0, card)
+    for variant in gather.gather_constexprs(28672, torch.float16, card):
+        yield gather.gather_kernel, variant
     yield top_k.top_k_kernel, top_k.top_k_constexprs(128, 8, card)
+
+
+def layouts_for(card):
+    if card.capability[0] * 10 + card.capability[1] in LIKE_ANOTHER:
+        return ["awq"]
+    return [name for name, (_, _, dtype) in LAYOUTS.items() if dtype == "fp16" or card.converts_bfloat16]
 
 
 def compile_all(sm):
@@ -89,13 +102,14 @@ def compile_all(sm):
 
     card = GpuInfo(divmod(sm, 10), 100, triton_release())
     for name, (layout, act_order, dtype) in LAYOUTS.items():
-        if dtype == "bf16" and sm < 80:
+        if name not in layouts_for(card):
             continue
         tiling = tiling_of(layout)
-        tiles = tiling.tiles(act_order, card)
-        variants = [constexprs.for_matmul(tiling, act_order, tile, card) for tile in tiles if not tile.is_gemv]
+        tiles = tiling.usable_tiles(act_order, card, torch.float16 if dtype == "fp16" else torch.bfloat16)
+        special = [tile for tile in tiles if tile.is_gemv and act_order]
+        variants = [constexprs.for_matmul(tiling, act_order, tile, card) for tile in tiles if tile not in special]
         jobs = [(matmul_kernel, variant) for variant in variants]
-        jobs += [(act_order_gemv_kernel, constexprs.for_gemv(tiling, tile)) for tile in tiles if tile.is_gemv]
+        jobs += [(act_order_gemv_kernel, constexprs.for_act_order_gemv(tiling, tile)) for tile in special]
         if name == "awq":  # the grouped kernel has the matmul kernel's loop, so one layout shows that it compiles
             jobs += [(grouped_kernel, {**variant, "MOE": True, "HAS_GAPS": False}) for variant in variants]
             jobs += [(grouped_kernel, {**variants[0], "MOE": moe, "HAS_GAPS": moe}) for moe in (False, True)]
@@ -103,16 +117,20 @@ def compile_all(sm):
             jobs += [(combine_kernel, constexprs.for_elementwise(4096, card, RANKS=4))]
             jobs += [(gated_activation_kernel, constexprs.for_elementwise(4096, card, ACTIVATION="silu"))]
             jobs += decoding_jobs(card)
+        if dtype == "bf16" and sm < 80:
+            jobs += decoding_jobs(card)
         for kernel, variant in [*jobs, (dequantize_kernel, constexprs.for_dequantize(tiling, act_order, card))]:
             compiled = compile_for(sm, kernel, layout, dtype, variant)
-            assert compiled.metadata.shared <= SHARED_MEMORY[sm], (name, variant, compiled.metadata.shared)
+            assert compiled.metadata.shared <= KILOBYTES[sm] << 10, (name, variant, compiled.metadata.shared)
             if kernel in (matmul_kernel, grouped_kernel):
                 check_main_loop(compiled, card, variant)
             print(name)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU, the other tests compile and run the kernels")
-@pytest.mark.parametrize("sm", SHARED_MEMORY)
+@pytest.mark.parametrize("sm", KILOBYTES)
 def test_every_tile_compiles_and_fits(sm):
+    if sm >= 100 and triton_release() < (3, 7):
+        pytest.skip("this release of Triton does not know every Blackwell GPU")
     compiled = set(in_fresh_process(compile_all, sm).stdout.split())
-    assert compiled >= LAYOUTS.keys() - {"gptq-bf16"}
+    assert compiled >= set(layouts_for(GpuInfo(divmod(sm, 10), 100, triton_release())))

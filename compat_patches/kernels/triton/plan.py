@@ -51,17 +51,18 @@ class Plan:
 
         layout, gpu = spec.layout, self.device.gpu
         tiling = tiling_of(replace(layout, out_features=math.gcd(*widths)))  # whose alignment holds for every part
-        self.tiles = tiling.tiles(spec.act_order, gpu) if dtype != torch.float32 else ()
+        self.tiles = tiling.usable_tiles(spec.act_order, gpu, dtype)
+        if spec.act_order and weights is not Weights.ONE:  # its kernel for one row reads no table
+            self.tiles = tuple(tile for tile in self.tiles if not tile.is_gemv)
         pointers = (dtype, dtype, torch.float32, *spec.dtypes)
         if weights is Weights.ONE:
             self._sizes: tuple[int, ...] = (self.width, layout.in_features, layout.groups, tiling.period)
         else:
             self._sizes = (*[*widths, 0, 0][:3], layout.in_features, layout.groups)
-            self.tiles = tuple(tile for tile in self.tiles if not tile.is_gemv)
 
         def kernel_for(tile: Tile) -> CompiledKernel:
-            if tile.is_gemv:
-                return CompiledKernel(act_order_gemv_kernel, pointers, constexprs.for_gemv(tiling, tile))
+            if tile.is_gemv and spec.act_order:
+                return CompiledKernel(act_order_gemv_kernel, pointers, constexprs.for_act_order_gemv(tiling, tile))
             constants = constexprs.for_matmul(tiling, spec.act_order, tile, gpu)
             if weights is Weights.ONE:
                 return CompiledKernel(matmul_kernel, pointers, constants)

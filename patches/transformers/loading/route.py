@@ -15,6 +15,7 @@ import torch
 
 from compat_patches.checkpoints.checks import refuse
 from compat_patches.checkpoints.dialects import DIALECTS
+from compat_patches.checkpoints.settings import method_of
 from compat_patches.editor import Function
 from compat_patches.engine.messages import latest_note, note
 from compat_patches.engine.settings import active
@@ -22,10 +23,9 @@ from compat_patches.engine.settings import active
 from ..._shared.hub import source_for
 from .attempt import Attempt, PackedAttempt
 from .found import Found, find_packed
+from .parallel import parallel_obstacle, parallel_option
 from .quantizer import PackedQuantizer
 from .upstream import DRAWBACKS, misreading, missing_requirement
-
-_PARALLEL_OPTIONS = ("tp_plan", "device_mesh", "distributed_config")
 
 
 def route(load: Function, name: Any, options: dict[str, Any]) -> Any:
@@ -46,6 +46,8 @@ def why_not_upstream(found: Found) -> str | None:
     scheme = found.scheme
     if obstacle_to_ours(found):
         return missing_requirement(scheme.method)
+    if option := parallel_option(found.source.options):
+        return f"it would not divide the packed layers as {option} asks"
     if active.kernels == "triton":
         return "COMPAT_PATCHES_KERNELS asks for our kernels"
     known = DRAWBACKS.get(scheme.method) or missing_requirement(scheme.method)
@@ -53,9 +55,19 @@ def why_not_upstream(found: Found) -> str | None:
 
 
 def obstacle_to_ours(found: Found) -> str | None:
-    parallel = next((f"{key} is set" for key in _PARALLEL_OPTIONS if found.source.options.get(key)), None)
-    obstacle = found.scheme.unsupported() or parallel
+    obstacle = found.scheme.unsupported() or parallel_obstacle(found.source.options)
     return obstacle and f"{obstacle}, which compat_patches does not support"
+
+
+def faults_of_route(found: Found, reason: str) -> Iterator[str]:
+    """Why our loader cannot take what transformers' cannot either, for this `reason`."""
+    scheme, requested = found.scheme, found.requested
+    if obstacle := obstacle_to_ours(found):
+        yield f"{obstacle}. transformers' own loader cannot read it either: {reason}"
+    elif not found.checkpoint.packed_layers:
+        yield f"the config contradicts the tensors: it says {scheme.title}, and none is packed"
+    elif requested and method_of(requested) != scheme.method:
+        yield f"it is quantized with {scheme.method}, but quantization_config is for {method_of(requested)}"
 
 
 def describe_routes() -> str:
@@ -101,9 +113,7 @@ def _names_an_option(error: Exception, options: dict[str, Any]) -> bool:
 
 
 def _load_with_ours(load: Function, found: Found, options: dict[str, Any], reason: str) -> Any:
-    if obstacle := obstacle_to_ours(found):
-        refuse(f"{obstacle}. transformers' own loader cannot read it either: {reason}")
-    refuse(*found.faults_for_our_loader())
+    refuse(*faults_of_route(found, reason))
     quantizer = PackedQuantizer(found.scheme, found.checkpoint, options.get("key_mapping"))
     # Packed tensors are buffers, which accelerate would otherwise keep on the GPU when it offloads their layer.
     options = {"offload_buffers": True, **options, "quantization_config": quantizer.quantization_config}
