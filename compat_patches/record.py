@@ -30,6 +30,9 @@ class Patch(NamedTuple):
     `probe` names a function in the same way. It returns if upstream behaves, and raises if the fault shows.
     `errors` are the messages that the patch cures, or telling parts of them, with `*` for what varies.
     `clues` tell this fault's traceback from the library's others with the same message: it holds at least one.
+    `places` are parts of a traceback that show code which the patch makes needless, whatever the message.
+    `warnings` are messages that the patch makes moot, and that stop nothing.
+    `caveats` pair one of the `errors` with a sentence on when the patch does not cure it.
     `during_import` names a context manager, which is given each of those modules and surrounds its execution.
     `releases` is for plugins. The ranges of our own patches are data, in `version_matrix/ranges`.
     """
@@ -44,6 +47,9 @@ class Patch(NamedTuple):
     clues: tuple[str, ...] = ()
     during_import: str = ""
     releases: Range = Range()
+    places: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    caveats: tuple[tuple[str, str], ...] = ()
 
 
 class Status(NamedTuple):

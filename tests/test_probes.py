@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from compat_patches.cli.explain import explain_error
 from compat_patches.engine.versions import ranges
 from compat_patches.probing.check import CANNOT_CHECK, FIXED, NOT_AFFECTED
 from compat_patches.record import APPLIED
@@ -21,9 +22,13 @@ SILENT_FAULTS = {
 
 
 @pytest.fixture(scope="module")
-def row():
-    verified = run_python("-m", "compat_patches", "verify", "--json", check=False)
-    return results.from_verify(json.loads(verified.stdout), "this stack")
+def verified():
+    return json.loads(run_python("-m", "compat_patches", "verify", "--json", check=False).stdout)
+
+
+@pytest.fixture(scope="module")
+def row(verified):
+    return results.from_verify(verified, "this stack")
 
 
 @pytest.mark.parametrize("patch_id", ranges())
@@ -41,3 +46,15 @@ def test_no_silent_fault_goes_unchecked(row, library, fault):
     if row.packages[library] is None:
         pytest.skip(f"{library} is not installed")
     assert row.patches[f"{library}.{fault}"].outcome == FIXED
+
+
+@pytest.mark.parametrize("patch_id", ranges())
+def test_explain_reads_the_real_traceback_of_each_fault(verified, patch_id, capsys):
+    (traceback,) = [found["fault_traceback"] for found in verified["patches"] if found["id"] == patch_id]
+    if not traceback:
+        pytest.skip("the fault does not show on this stack")
+    explain_error(f"CUDA extension not installed.\n{traceback}")
+    named = [line for line in capsys.readouterr().out.splitlines() if line in ranges()]
+    innermost_file = re.findall(r'File "(.*?)"', traceback)[-1]
+    is_silent = "/probes/" in innermost_file and "\nAssertionError" in traceback  # only the probe noticed it
+    assert set(named) <= {patch_id} if is_silent else patch_id in named, traceback

@@ -26,8 +26,9 @@ class Row(NamedTuple):
 
 def from_verify(report: dict[str, Any], about: str) -> Row:
     """Keeps nothing that names this machine's folders."""
+    tracebacks = {"traceback": "", "fault_traceback": ""}
     results = [
-        _result({**found, "reason": _FOLDERS_OF_A_PATH.sub(".../", found["reason"]), "traceback": ""})
+        _result({**found, **tracebacks, "reason": _FOLDERS_OF_A_PATH.sub(".../", found["reason"])})
         for found in report["patches"]
     ]
     return Row(about, report["python"], report["packages"], report["gpus"], {result.id: result for result in results})

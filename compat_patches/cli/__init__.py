@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import fnmatch
-import json
 import os
 import re
 import shlex
@@ -16,7 +15,7 @@ from .. import __version__
 from ..engine.declarations import declared_patches
 from ..engine.settings import nearest
 from . import check, enable, explain, report
-from .terminal import CommandError
+from .terminal import CommandError, complain, usable_streams
 
 _COMMANDS = {
     "report": "show the versions, GPUs, kernels and each patch's state (the default)",
@@ -32,17 +31,18 @@ _LOOKS_LIKE_AN_ID = re.compile(r"\*|[\w*]{1,40}([.-][\w*]{1,40}){1,8}(?<!Error)"
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
-        exit_code = _execute(_parse(list(sys.argv[1:] if arguments is None else arguments)))
-        sys.stdout.flush()
-        return exit_code
+        with usable_streams():
+            return _execute(_parse(list(sys.argv[1:] if arguments is None else arguments)))
     except CommandError as error:
-        print("compat-patches:", *str(error).split(), file=sys.stderr)
+        complain(str(error))
         return error.exit_code
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # as after `| head`. Python flushes once more as it exits
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # as after `| head`
         return 141
+    except OSError as error:  # such as a full disk behind standard output
+        complain(str(error) if error.filename else f"cannot read or write: {error.strerror or error}")
+        return 1
 
 
 class _Parser(argparse.ArgumentParser):
@@ -86,10 +86,8 @@ def _execute(options: argparse.Namespace) -> int:
     if options.command == "explain":
         return _explain(options.words)
     if options.command == "report":
-        found = report.collect()
-        print(json.dumps(found, indent=2) if options.json else report.render(found))
-    else:
-        print(enable.enable() if options.command == "enable" else enable.disable())
+        return report.main(options.json)
+    print(enable.enable() if options.command == "enable" else enable.disable())
     return 0
 
 

@@ -1,19 +1,31 @@
-"""For the report: the GPUs, and which kernel serves each weight format."""
+"""For the report: the GPUs, which kernel serves each weight format, and what that means for speed."""
 
 from __future__ import annotations
 
+import importlib
 import sys
+from collections.abc import Callable, Collection
 from typing import Any
 
 from ..engine.registry import registry
 from ..engine.settings import active
-from ..record import APPLIED, WAITING, Status
+from ..record import APPLIED, NOT_INSTALLED, WAITING, Status
+
+_LOADER = "transformers.load-quantized"
+_UPSTREAM_LOADER = "compat_patches.patches.transformers.loading.upstream"
+_KERNEL_PATCHES = {"awq": "autoawq.fast-kernel", "auto_gptq": "auto-gptq.fast-kernel"}
+_GAINS = {
+    "transformers.fast-generate": "`generate` replays its steps as CUDA graphs, where the call allows that",
+    "transformers.fused-decoding": "those steps use fused kernels",
+    "transformers.grouped-experts": "the experts of an MoE block run together",
+}
 
 # Each way in which a format gets loaded, and the patch that chooses its kernel.
 ROUTES = (
     ("AWQ", "AutoAWQ", "autoawq.fast-kernel"),
     ("GPTQ", "auto-gptq", "auto-gptq.fast-kernel"),
     ("HQQ", "mixtral-offloading", "mixtral-offloading.fast-kernel"),
+    *((name, "transformers", _LOADER) for name in ("AWQ", "GPTQ", "HQQ", "compressed-tensors", "auto-round")),
 )
 
 
@@ -27,22 +39,69 @@ def gpus() -> list[dict[str, Any]]:
     ]
 
 
-def kernels(statuses: list[Status]) -> list[dict[str, str]]:
+def kernels(statuses: list[Status], broken: Collection[str]) -> list[dict[str, str]]:
+    """`broken` are the modules that cannot be imported."""
     by_id = {status.id: status for status in statuses}
+    return _rows(
+        lambda name, patch_id: (
+            _through_transformers(name, by_id, broken) if patch_id == _LOADER else _kernel(by_id[patch_id])
+        )
+    )
+
+
+def unknown_kernels(reason: str) -> list[dict[str, str]]:
+    return _rows(lambda name, patch_id: reason)
+
+
+def speed(statuses: list[Status]) -> list[str]:
+    """What decides the speed of a model that runs on our layers."""
+    back_end, by_id = _back_end(), {status.id: status for status in statuses}
+    if back_end.startswith("plain torch"):
+        return ["slow: plain torch expands each weight on every call, so a packed model saves memory, and no time"]
+    if not back_end.startswith("our"):
+        return []
     return [
-        {"format": name, "route": route, "patch": patch_id, "kernel": _kernel(by_id[patch_id])}
+        "our Triton kernels multiply by packed weights without expanding them",
+        *(
+            gain if by_id[patch_id].state == APPLIED else f"slower without {patch_id}, which is {by_id[patch_id].state}"
+            for patch_id, gain in _GAINS.items()
+        ),
+    ]
+
+
+def _rows(kernel: Callable[[str, str], str]) -> list[dict[str, str]]:
+    return [
+        {"format": name, "route": route, "patch": patch_id, "kernel": kernel(name, patch_id)}
         for name, route, patch_id in ROUTES
     ]
+
+
+def _through_transformers(name: str, by_id: dict[str, Status], broken: Collection[str]) -> str:
+    if by_id[_LOADER].state != APPLIED:
+        return _not_ours(by_id[_LOADER])
+    library = importlib.import_module(_UPSTREAM_LOADER).library_that_loads(name.lower())
+    if library is None or library in broken or active.kernels == "triton":
+        return f"our loader reads it, and {_back_end()}"
+    layers = _kernel(by_id[_KERNEL_PATCHES[library]]) if library in _KERNEL_PATCHES else f"{library}'s kernels run"
+    return f"transformers' loader goes first, and then {layers}. If it does not fit the checkpoint, ours reads it"
 
 
 def _kernel(status: Status) -> str:
     if status.state == APPLIED:
         return "; ".join(registry.remarks(status.id)) or status.reason
-    if status.state != WAITING:
-        return f"none of ours ({status.state}: {status.reason})"
+    return f"once it is imported, {_back_end()}" if status.state == WAITING else _not_ours(status)
+
+
+def _not_ours(status: Status) -> str:
+    if status.state == NOT_INSTALLED:
+        return f"nothing, because {status.reason}"
+    return f"none of ours ({status.state}: {status.reason})"
+
+
+def _back_end() -> str:
     try:
         from ..kernels import describe_back_end  # imports torch, which may be missing or broken
 
-        return f"once it is imported, {describe_back_end(active.kernels)}"
+        return describe_back_end(active.kernels)
     except Exception as error:
-        return f"none of ours ({type(error).__name__}: {error})"
+        return f"no kernel can run ({type(error).__name__}: {error})"

@@ -1,31 +1,40 @@
-"""This machine, the versions found and each patch's state, as data or as text."""
+"""`compat-patches report`: the versions, what will run here, what is wrong, and then each patch's state."""
 
 from __future__ import annotations
 
-import contextlib
-import importlib
-import io
+import json
 import os
 import platform
-import warnings
 from typing import Any
 
 from .. import __version__
-from ..engine.declarations import declared_patches
-from ..engine.registry import registry
-from ..engine.versions import PACKAGES, installed_version, ranges
-from ..record import APPLIED, UNRECOGNISED, WAITING, Status
-from . import machine
+from ..record import DISABLED, FAILED, NOT_INSTALLED, UNRECOGNISED
 from .enable import pth_file
+from .survey import Survey, packages, survey
 from .terminal import wrapped
 
 SCHEMA = 1
 
 
-def collect() -> dict[str, Any]:
-    statuses = _settled_statuses()
-    gpus, gpu_problem = _gpus()
-    packages = [*PACKAGES, *(affected.package for affected in ranges().values() if affected.package)]
+def main(as_json: bool) -> int:
+    report = _known_at_once()
+    if not as_json:
+        print(_render(_opening_sections(report)), end="\n\n", flush=True)
+    found = survey()
+    report.update(
+        packages=found.packages,
+        gpus=found.gpus,
+        gpu_problem=found.gpu_problem,
+        kernels=found.kernels,
+        speed=found.speed,
+        problems=_problems(found),
+        patches=[status._asdict() for status in found.statuses],
+    )
+    print(json.dumps(report, indent=2) if as_json else _render(_other_sections(report)))
+    return 0
+
+
+def _known_at_once() -> dict[str, Any]:
     return {
         "schema": SCHEMA,
         "version": __version__,
@@ -33,71 +42,55 @@ def collect() -> dict[str, Any]:
         "platform": f"{platform.system()} {platform.machine()}",
         "enabled": os.path.exists(pth_file()),
         "variables": {name: value for name, value in sorted(os.environ.items()) if name.startswith("COMPAT_PATCHES")},
-        "packages": {package: installed_version(package) for package in packages},
-        "gpus": gpus,
-        "gpu_problem": gpu_problem,
-        "kernels": machine.kernels(statuses),
-        "patches": [status._asdict() for status in statuses],
+        "packages": packages(),
     }
 
 
-def render(report: dict[str, Any]) -> str:
-    """Each entry says what it is about, so the text survives a paste that drops the indentation."""
-    gpus = [
-        f"cuda:{index}: {gpu['name']}, capability {gpu['capability']}, {gpu['memory_gib']} GiB"
-        for index, gpu in enumerate(report["gpus"])
+def _problems(found: Survey) -> list[str]:
+    problems = list(found.failures)
+    if found.gpu_problem and not any(failure in found.gpu_problem for failure in problems):
+        problems.append(f"the GPUs are {found.gpu_problem}")
+    if off := [status.id for status in found.statuses if status.state == DISABLED]:
+        problems.append("every patch is off" if len(off) == len(found.statuses) else f"turned off: {', '.join(off)}")
+    problems += [
+        f"{s.id} is not on ({s.state}: {s.reason})" for s in found.statuses if s.state in (FAILED, UNRECOGNISED)
     ]
-    sections = {
+    releases = (status.reason.partition(";")[0] for status in found.statuses)
+    return [*problems, *dict.fromkeys(release for release in releases if ", untested (" in release)]
+
+
+def _opening_sections(report: dict[str, Any]) -> dict[str, list[str]]:
+    return {
         f"compat-patches {report['version']}": [
             f"Python {report['python']} on {report['platform']}",
             *(["enabled at every start of Python"] if report["enabled"] else []),
             *(f"{name}={value}" for name, value in report["variables"].items()),
         ],
         "Packages": [f"{name:<13} {version or 'not installed'}" for name, version in report["packages"].items()],
+    }
+
+
+def _other_sections(report: dict[str, Any]) -> dict[str, list[str]]:
+    gpus = [
+        f"cuda:{index}: {gpu['name']}, capability {gpu['capability']}, {gpu['memory_gib']} GiB"
+        for index, gpu in enumerate(report["gpus"])
+    ]
+    absent = {patch["id"] for patch in report["patches"] if patch["state"] == NOT_INSTALLED}
+    formats: dict[tuple[str, str], list[str]] = {}
+    for row in report["kernels"]:
+        if row["patch"] not in absent:
+            formats.setdefault((row["route"], row["kernel"]), []).append(row["format"])
+    return {
         "GPUs": gpus or [report["gpu_problem"] or "torch sees none"],
-        "Kernels": [f"{row['format']} through {row['route']}: {row['kernel']}" for row in report["kernels"]],
+        "Kernels": [f"{', '.join(names)} through {route}: {kernel}" for (route, kernel), names in formats.items()],
+        "Speed": report["speed"],
+        "Problems": report["problems"] or ["none found"],
         "Patches": [f"{patch['id']}: {patch['state']} ({patch['reason']})" for patch in report["patches"]],
     }
-    return "\n\n".join("\n".join([title, *(wrapped(line, 2) for line in lines)]) for title, lines in sections.items())
 
 
-def _settled_statuses() -> list[Status]:
-    """Imports what the patches wait for. Only then is its structure known, or a version that has no metadata."""
-    unsettled = {status.id for status in registry.status() if status.state in (WAITING, UNRECOGNISED)}
-    errors = {patch.id: _import_targets(list(patch.fixes)) for patch, _ in declared_patches() if patch.id in unsettled}
-    statuses = []
-    for status in registry.status():
-        error = errors.get(status.id) if status.state in (WAITING, APPLIED, UNRECOGNISED) else None
-        statuses.append(status._replace(reason=f"{status.reason}; {error}") if error else status)
-    return statuses
-
-
-def _gpus() -> tuple[list[dict[str, Any]], str | None]:
-    """With the reason, if they cannot be listed. A broken torch or driver is just when a report is wanted."""
-    problem = _import_quietly("torch") if installed_version("torch") else "torch is not installed"
-    try:
-        return ([], f"unknown, because {problem}") if problem else (machine.gpus(), None)
-    except Exception as error:
-        return [], f"unknown, because of {_one_line(error)}"
-
-
-def _import_targets(modules: list[str]) -> str | None:
-    """Why the patch's main target cannot be imported, if so. Other targets are absent from some releases."""
-    if "*" in modules[0]:
-        return None
-    errors = [_import_quietly(module) for module in modules if "*" not in module]
-    return errors[0]
-
-
-def _import_quietly(module: str) -> str | None:
-    noise = io.StringIO()
-    with contextlib.redirect_stdout(noise), contextlib.redirect_stderr(noise), warnings.catch_warnings():
-        try:
-            importlib.import_module(module)
-        except (Exception, SystemExit) as error:
-            return f"importing {module} fails here with {_one_line(error)}"
-    return None
-
-
-def _one_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: " + str(error).strip().partition("\n")[0]
+def _render(sections: dict[str, list[str]]) -> str:
+    """Each entry says what it is about, so the text survives a paste that drops the indentation."""
+    return "\n\n".join(
+        "\n".join([title, *(wrapped(line, 2) for line in lines)]) for title, lines in sections.items() if lines
+    )

@@ -1,9 +1,15 @@
-"""What the commands share: text that fits the terminal, and errors of one line."""
+"""What the commands share: text that fits the terminal, errors of one line, and streams that may be closed or full."""
 
 from __future__ import annotations
 
+import io
+import os
 import shutil
+import sys
 import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TextIO
 
 
 class CommandError(Exception):
@@ -12,6 +18,37 @@ class CommandError(Exception):
     def __init__(self, message: str, exit_code: int = 2) -> None:
         super().__init__(message)
         self.exit_code = exit_code
+
+
+class _ClosedOutput(io.StringIO):
+    def write(self, text: str) -> int:
+        raise CommandError("standard output is closed", 1)
+
+
+@contextmanager
+def usable_streams() -> Iterator[None]:
+    """Python gives None for a stream that was closed when it started."""
+    sys.stdout, sys.stderr = sys.stdout or _ClosedOutput(), sys.stderr or io.StringIO()
+    try:
+        yield
+    finally:
+        try:
+            sys.stdout.flush()
+        except OSError:
+            _abandon(sys.stdout)
+            raise
+
+
+def complain(message: str) -> None:
+    try:
+        print("compat-patches:", *message.split(), file=sys.stderr, flush=True)
+    except OSError:
+        _abandon(sys.stderr)
+
+
+def _abandon(stream: TextIO) -> None:
+    """Python flushes once more as it exits, and would report that failure too."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def wrapped(text: str, indent: int = 0) -> str:

@@ -50,6 +50,10 @@ def installed_version(package: str) -> str | None:
     return _distributed_version(package, *aliases) or (UNKNOWN if module or _is_importable(module_name) else None)
 
 
+def is_at_least(package: str, release: str) -> bool:
+    return Version(installed_version(package) or "0").release >= Version(release).release
+
+
 @functools.cache
 def _distributed_version(*names: str) -> str | None:
     for name in names:

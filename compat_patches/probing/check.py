@@ -24,6 +24,7 @@ class Result(NamedTuple):
     stand_ins: tuple[str, ...] = ()
     state: str | None = None  # the patch's, in the run that had it on
     traceback: str = ""  # of what is still broken
+    fault_traceback: str = ""  # of what was fixed, with the patch off
 
 
 def check(patch: Patch, package: str, limit_s: float = TIME_LIMIT_S) -> Result:
@@ -47,7 +48,7 @@ def check(patch: Patch, package: str, limit_s: float = TIME_LIMIT_S) -> Result:
     if on.ending == PASSED and off.ending == PASSED:
         return _result(patch, NOT_AFFECTED, "the probe passes with the patch off", on)
     if on.ending == PASSED:
-        return _result(patch, FIXED, f"with the patch off: {off.detail}", on)
+        return _result(patch, FIXED, f"with the patch off: {off.detail}", on)._replace(fault_traceback=off.traceback)
     if on.ending == ERROR and not in_range and on.state != APPLIED:
         return Result(patch.id, CANNOT_CHECK, f"{verdict.reason}, and the probe does not run on it: {on.detail}")
     circumstance = "with the patch on" if on.state in (APPLIED, None) else f"the patch's state is `{on.state}`"

@@ -65,7 +65,8 @@ def _probe(patch: Patch, package: str) -> Run:
 
 def _failure(patch: Patch, error: Exception) -> Run:
     text = traceback.format_exc()
-    known = isinstance(error, AssertionError) or any(matches(text, f"*{message}*") for message in patch.errors)
+    signs = (*patch.errors, *patch.places)
+    known = isinstance(error, AssertionError) or any(matches(text, f"*{sign}*") for sign in signs)
     if not known and isinstance(error, ModuleNotFoundError) and error.name == "torch":
         return Run(DECLINED, "torch is not installed")
     if not known and "out of memory" in str(error):

@@ -11,6 +11,7 @@ _SOURCE = "https://github.com/AutoGPTQ/AutoGPTQ/blob/v0.7.1/auto_gptq"
 _MODEL_SOURCE = f"{_SOURCE}/modeling/_base.py"
 _MODEL, _SOLVER = "auto_gptq.modeling._base", "auto_gptq.quantization.gptq"
 _STANDARD_LAYOUT = ("cuda_old", "cuda", "triton", "tritonv2", "exllama", "exllamav2")
+_ONLY_NAMES_THE_LAYER = "If the activations are not finite, it only names the layer."
 
 PATCHES = (
     Patch(
@@ -86,6 +87,7 @@ PATCHES = (
         fixes={_MODEL: "damping:in_model", _SOLVER: "damping:in_solver"},
         probe=".probes.gptq_scripts:damping",
         errors=("cholesky: The factorization could not be completed",),
+        caveats=(("cholesky: The factorization could not be completed", _ONLY_NAMES_THE_LAYER),),
     ),
     Patch(
         id="auto-gptq.zero-points",
@@ -177,6 +179,6 @@ PATCHES = (
             "auto_gptq.modeling._utils": "fast_kernel:set_up_without_extension",
         },
         probe=".probes.auto_gptq:fast_kernel",
-        errors=("CUDA extension not installed",),
+        warnings=("CUDA extension not installed",),
     ),
 )

@@ -6,6 +6,7 @@ _SOURCE = "https://github.com/casper-hansen/AutoAWQ/blob/v0.2.9/awq"
 _MODEL, _QUANTIZER = "awq.models.base", "awq.quantize.quantizer"
 _LINEARS = ("gemm", "gemv", "gemv_fast", "exllama", "exllamav2", "marlin", "gemm_ipex")
 _VISION_FAMILIES = ("llava", "llava_next", "qwen2vl", "qwen2_5_vl")
+_BAD_INPUT = ("expected a non-empty list of Tensors", "must be a multiple of group_size")
 
 PATCHES = (
     Patch(
@@ -43,7 +44,8 @@ PATCHES = (
             _MODEL: "checks:before_saving_and_loading",
         },
         probe=".probes.awq_scripts:checks",
-        errors=("expected a non-empty list of Tensors", "must be a multiple of group_size"),
+        errors=_BAD_INPUT,
+        caveats=tuple((error, "It only says what is wrong with the settings or the data.") for error in _BAD_INPUT),
     ),
     Patch(
         id="autoawq.calibration",
@@ -78,6 +80,7 @@ PATCHES = (
             "has a zero dimension. This can happen if no data was passed through",
             "assert org_w_shape[0] % oc_batch_size == 0",
         ),
+        caveats=(("Cannot copy out of meta tensor", "It cures this only for an MoE model on transformers 5."),),
     ),
     Patch(
         id="autoawq.router-scaling",
@@ -126,6 +129,7 @@ PATCHES = (
             "Model' object has no attribute 'model'",
             "'Llava*ForConditionalGeneration' object has no attribute 'language_model'",
         ),
+        clues=("awq/models/llava", "awq/models/qwen2", "Vision2Seq"),
     ),
     Patch(
         id="autoawq.device-guard",

@@ -8,10 +8,10 @@ from typing import Any
 
 from compat_patches.editor import Editor, Function
 from compat_patches.engine.messages import warn_once
+from compat_patches.engine.versions import is_at_least
 from compat_patches.record import NotNeeded
 
 from .._shared.scoped import Overlay, bound, substituted
-from ..transformers.loading.upstream import is_at_least
 
 _OLD_AUTO_CLASS = "AutoModelForVision2Seq"
 _OTHER_KERNELS = ("use_exllama", "use_exllama_v2", "use_ipex", "use_qbits")

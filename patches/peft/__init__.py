@@ -17,12 +17,9 @@ PATCHES = (
             "Found an incompatible version of gptqmodel",
             "Found an incompatible version of auto-gptq",
             "gptqmodel requires optimum version",
-            # Whatever the error, these lines of PEFT led to it.
-            "from awq.modules.linear import WQLinear_GEMM",
-            "from auto_gptq.utils.import_utils import dynamically_import_QuantLinear",
-            "from gptqmodel.nn_modules.qlinear",
             "cannot import name '*' from 'gptqmodel",
         ),
+        places=("peft/*from awq.", "peft/*from auto_gptq.", "peft/*from gptqmodel"),
     ),
     Patch(
         id="peft.quantized-lora",

@@ -6,6 +6,19 @@ def _families(fix: str, *names: str) -> dict[str, str]:
 
 
 _GENERATION_SOURCE = "https://github.com/huggingface/transformers/blob/main/src/transformers/generation/utils.py"
+# These stop the load of a GPTQ checkpoint and the quantizing of a dense model alike.
+_WITHOUT_A_BACK_END = (
+    "name 'QuantizeConfig' is not defined",
+    "Loading a GPTQ quantized model requires",
+    "GPU is required to quantize or run quantize model",
+    "AttributeError: *EXLLAMA_V1",
+)
+_OF_QUANTIZING = (
+    *_WITHOUT_A_BACK_END,
+    "No GPU found. A GPU is needed to quantize model",
+    "No cuda gpu or cpu support using Intel/IPEX found",
+    "is required in order to perform gptq quant",
+)
 
 PATCHES = (
     Patch(
@@ -49,14 +62,8 @@ PATCHES = (
         upstream="https://github.com/huggingface/optimum/blob/main/optimum/gptq/quantizer.py",
         fixes={"transformers.quantizers.auto": "quantizing.choice:install"},
         probe=".probes.gptq_config:quantize_gptq",
-        errors=(
-            "name 'QuantizeConfig' is not defined",
-            "Loading a GPTQ quantized model requires",
-            "GPU is required to quantize or run quantize model",
-            "No GPU found. A GPU is needed to quantize model",
-            "No cuda gpu or cpu support using Intel/IPEX found",
-            "is required in order to perform gptq quant",
-        ),
+        errors=_OF_QUANTIZING,
+        caveats=tuple((error, "It is for a dense model, and needs auto-gptq installed.") for error in _OF_QUANTIZING),
     ),
     Patch(
         id="transformers.load-quantized",
@@ -71,15 +78,24 @@ PATCHES = (
         },
         probe=".probes.loading:load_quantized",
         errors=(
+            *_WITHOUT_A_BACK_END,
             "Loading an AWQ quantized model requires",
-            "Loading a GPTQ quantized model requires",
             "GPU is required to run AWQ quantized model",
-            "GPU is required to quantize or run quantize model",
             "Please install IPEX package",
-            "name 'QuantizeConfig' is not defined",
             "cannot reshape tensor of 0 elements into shape [-1, 1, 0]",
             "Error no file named *model.safetensors",
             "Cannot copy out of meta tensor",
+        ),
+        clues=("from_pretrained", "qlinear", "quantizer"),
+        places=(
+            "quantizers/quantizer_awq.py",
+            "quantizers/quantizer_gptq.py*import",
+            "quantizers/quantizer_gptq.py*convert_model",
+            "quantizers/quantizer_gptq.py*post_init_model",
+        ),
+        caveats=(
+            ("Error no file named *model.safetensors", "It cures this only if the folder has a `gptq_model-*` file."),
+            ("Cannot copy out of meta tensor", "It cures this only for an AWQ checkpoint with tied embeddings."),
         ),
     ),
     Patch(

@@ -97,6 +97,8 @@ CURED = {
         ("RuntimeError: GPU is required to run AWQ quantized model. You can use IPEX version AWQ", LOAD),
         ("AssertionError: Please install IPEX package with `pip install intel_extension_for_pytorch`.", LOAD),
         ("NameError: name 'QuantizeConfig' is not defined", f"{LOAD} optimum/gptq/quantizer.py:__init__"),
+        ("AttributeError: EXLLAMA_V1", f"{LOAD} optimum/gptq/quantizer.py:post_init_model enum.py:__getattr__"),
+        ("AttributeError: type object 'BACKEND' has no attribute 'EXLLAMA_V1'", LOAD),
         ("RuntimeError: GPU is required to quantize or run quantize model.", LOAD),
         ("RuntimeError: cannot reshape tensor of 0 elements into shape [-1, 1, 0] because the unspecified",
          f"{GENERATE} auto_gptq/nn_modules/qlinear/qlinear_cuda_old.py:forward"),

@@ -6,7 +6,7 @@ import pytest
 from compat_patches.cli.explain import LIMIT_MB
 from compat_patches.engine.declarations import built_in_patches
 
-from .errors import CURED, LOOK_ALIKES, POINTER, TWO_DEVICES, UNRELATED
+from .errors import CURED, LOAD, LOOK_ALIKES, POINTER, TWO_DEVICES, UNRELATED
 
 PATCHES = {patch.id: patch for patch, _ in built_in_patches()}
 CASES = [(patch_id, *case) for patch_id, cases in CURED.items() for case in cases]
@@ -90,3 +90,52 @@ def test_a_log_is_read_to_its_end_or_refused_by_the_stated_limit(command):
     assert "triton.device-guard" in named(command("explain", stdin=log))
     refused = command("explain", stdin=log + line * 10)
     assert refused.returncode == 2 and f"at most {LIMIT_MB} MB" in refused.stderr
+
+
+WARNING = "CUDA extension not installed.\n"
+UNKNOWN = traceback("KeyError: 'input_ids'", "auto_gptq/modeling/_base.py:generate")
+OUR_LOADER = "compat_patches/patches/transformers/loading/hooks.py:from_pretrained"
+NO_CONFIG = "NameError: name 'QuantizeConfig' is not defined"
+
+
+@pytest.mark.parametrize(
+    "log",
+    [WARNING + UNKNOWN, UNKNOWN + WARNING, WARNING + "KeyError: 0", f"{UNKNOWN}WARNING:root:{POINTER}\n"],
+    ids=["before", "after", "no traceback", "logged later"],
+)
+def test_a_warning_is_not_the_cause_of_an_error(command, log):
+    result = command("explain", log)
+    assert (result.returncode, named(result)) == (1, [])
+
+
+def test_a_warning_alone_is_called_one(command):
+    result = command("explain", WARNING)
+    assert result.stdout.startswith("This is a warning") and named(result) == ["auto-gptq.fast-kernel"]
+
+
+def test_the_last_error_counts_unless_it_is_a_launchers_or_is_chained(command):
+    known = traceback(*CURED["autoawq.device-guard"][0])
+    survived = command("explain", known + UNKNOWN)
+    assert survived.returncode == 1 and survived.stdout.startswith("No patch matches the last error")
+    launcher = traceback("torch.distributed.elastic.multiprocessing.errors.ChildFailedError:", "torch/run.py:main")
+    for sequel in (launcher, f"\nThe above exception was the direct cause of the following exception:\n\n{UNKNOWN}"):
+        assert command("explain", known + sequel).returncode == 0
+
+
+def test_a_patch_that_was_on_is_not_promised_and_nor_is_the_import(command):
+    dense = command("explain", traceback(NO_CONFIG, f"{OUR_LOADER} {LOAD} optimum/gptq/quantizer.py:__init__"))
+    assert named(dense) == ["transformers.quantize-gptq"] and "import compat_patches" not in dense.stdout
+    missing = command("explain", traceback("OSError: Error no file named model.safetensors", f"{OUR_LOADER} {LOAD}"))
+    assert missing.returncode == 1 and "no import is missing" in missing.stdout
+    assert "import compat_patches" in command("explain", traceback(NO_CONFIG, LOAD)).stdout
+
+
+def test_a_cure_that_is_not_sure_says_so(command, patches):
+    missing = command("explain", traceback("OSError: Error no file named model.safetensors", LOAD))
+    assert "Limit: It cures this only if" in missing.stdout
+    frames = f"{LOAD} transformers/quantizers/quantizer_awq.py:validate_environment"
+    unknown = command("explain", traceback("TypeError: something new", frames))
+    assert named(unknown) == ["transformers.load-quantized"] and "not certain" in unknown.stdout
+    assert command("explain", traceback("RuntimeError: CUDA out of memory", frames)).returncode == 1
+    patches(COMPAT_PATCHES_DISABLE="transformers.load-quantized")
+    assert "expect no cure" in " ".join(command("explain", traceback("TypeError: new", frames)).stdout.split())

@@ -1,6 +1,9 @@
 """The report, in an interpreter that has nothing but our two requirements."""
 
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import packaging
@@ -9,7 +12,7 @@ import wrapt
 
 from compat_patches.cli.machine import ROUTES
 from compat_patches.engine.declarations import declared_patches
-from tests.processes import run_python
+from tests.processes import ROOT, run_python
 
 IDS = [patch.id for patch, _ in declared_patches()]
 PACKAGES = ["torch", "triton", "transformers", "autoawq", "auto-gptq", "accelerate", "optimum", "peft"]
@@ -57,6 +60,7 @@ def test_the_report_imports_targets_and_survives_noisy_and_broken_ones(bare, tmp
     assert patches["autoawq.fast-kernel"].startswith("waiting")
     assert patches["autoawq.fast-kernel"].endswith("ImportError: needs an older transformers")
     assert "triton.device-guard: applied" in result.stderr
+    assert report["problems"][0] == "importing awq fails here with ImportError: needs an older transformers"
 
 
 FAKE_TORCH = """
@@ -76,12 +80,44 @@ class cuda:
         (FAKE_TORCH.replace("lambda: 2", "lambda: 0"), "torch sees none"),
         (FAKE_TORCH.replace("lambda: 2", "lambda: 1 / 0"), "unknown, because of ZeroDivisionError"),
         ("raise OSError('no libcudnn')", "unknown, because importing torch fails here with OSError: no libcudnn"),
+        ("import os; os._exit(132)", "unknown, because importing torch ends the process, with exit code 132"),
     ],
-    ids=["two", "none", "broken driver", "broken torch"],
+    ids=["two", "none", "broken driver", "broken torch", "fatal torch"],
 )
 def test_the_gpus_are_named_or_the_reason_why_not(bare, tmp_path, source, line):
     (tmp_path / "torch.py").write_text(source)
     assert f"\n  {line}" in bare("-m", "compat_patches").stdout
+
+
+def test_the_versions_are_out_before_torch_is_imported(tmp_path):
+    log = tmp_path / "log"
+    (tmp_path / "torch.py").write_text(f"import os, shutil; shutil.copy('{log}', '{log}.early'); os._exit(1)")
+    with log.open("w") as output:
+        variables = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)]), "PYTHONUNBUFFERED": ""}
+        subprocess.run([sys.executable, "-m", "compat_patches"], stdout=output, env=variables, check=True)
+    early, whole = (tmp_path / "log.early").read_text(), log.read_text()
+    assert "\n  transformers " in early and "Patches" not in early
+    assert whole.index("\nKernels") < whole.index("\nProblems\n  importing torch ends") < whole.index("\nPatches")
+
+
+@pytest.mark.parametrize(
+    ("words", "exit_code", "complaint"),
+    [
+        ("explain <&-", 2, "standard input is closed"),
+        ("explain 0>/dev/null", 1, "cannot read or write"),
+        ("explain '*' >&-", 1, "standard output is closed"),
+        ("report >&-", 1, "standard output is closed"),
+        ("report >/dev/full", 1, "No space left"),
+        ("--help >/dev/full", 1, "No space left"),
+        ("nonsense 2>&-", 2, ""),
+        ("nonsense 2>/dev/full", 2, ""),
+    ],
+)
+def test_a_closed_or_full_stream_gets_one_line(words, exit_code, complaint):
+    command = f"PYTHONUNBUFFERED= '{sys.executable}' -m compat_patches {words}"
+    result = subprocess.run(command, shell=True, cwd=ROOT, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (exit_code, "")
+    assert complaint in result.stderr and result.stderr.count("\n") == bool(complaint)
 
 
 def test_a_narrow_terminal_loses_nothing(bare):
@@ -99,5 +135,9 @@ def test_the_real_libraries_get_a_kernel_for_each_format(device):
     assert kernels["auto-gptq.fast-kernel"] == "none of ours (disabled: named in COMPAT_PATCHES_DISABLE)"
     expected = "our Triton kernels run" if device == "cuda" else "plain torch runs, because the Triton kernels need an"
     assert kernels["mixtral-offloading.fast-kernel"].startswith(f"once it is imported, {expected}")
-    assert kernels["autoawq.fast-kernel"].startswith(expected if report["packages"]["autoawq"] else "none of ours")
+    assert kernels["autoawq.fast-kernel"].startswith(expected if report["packages"]["autoawq"] else "nothing")
+    (hqq,) = [row for row in report["kernels"] if (row["format"], row["route"]) == ("HQQ", "transformers")]
+    assert hqq["kernel"].startswith(f"our loader reads it, and {expected}")
+    assert report["speed"][0].startswith("slow") == (device == "cpu")
+    assert "turned off: auto-gptq.fast-kernel" in report["problems"]
     assert bool(report["gpus"]) == (device == "cuda")

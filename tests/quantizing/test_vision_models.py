@@ -18,7 +18,9 @@ def library(quick, monkeypatch):
     awq = Awq()
     if not hasattr(tiny_llava(), "lm_head"):
         pytest.skip("this transformers has the layout that AutoAWQ expects")
-    monkeypatch.setattr(sys.modules["awq.models.base"], "AutoProcessor", SimpleNamespace(from_pretrained=lambda _: None))
+    monkeypatch.setattr(
+        sys.modules["awq.models.base"], "AutoProcessor", SimpleNamespace(from_pretrained=lambda _: None)
+    )
     return awq
 
 

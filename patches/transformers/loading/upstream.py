@@ -9,11 +9,10 @@ from itertools import starmap
 from typing import Any, NamedTuple
 
 import torch
-from packaging.version import Version
 
 from compat_patches.checkpoints.dialects import Scheme
 from compat_patches.checkpoints.files import Checkpoint
-from compat_patches.engine.versions import installed_version
+from compat_patches.engine.versions import is_at_least as is_at_least
 
 _BLOCK = re.compile(r".*?\.\d+\.")  # the start of a key, up to its decoder layer's number
 _MOST_LAYERS = 2048  # of packed ones that it loads in reasonable time
@@ -47,6 +46,15 @@ def missing_requirement(method: str) -> str | None:
     if is_at_least("optimum", "2.1"):  # which dropped auto-gptq
         return _missing("gptqmodel")
     return _missing("optimum") or (None if find_spec("gptqmodel") else _missing("auto_gptq"))
+
+
+def library_that_loads(method: str) -> str | None:
+    """For the report: the module whose layers transformers' loader would build, unless ours goes first."""
+    if method in DRAWBACKS or missing_requirement(method):
+        return None
+    if is_at_least("transformers", "5") or (method == "gptq" and find_spec("gptqmodel")):
+        return "gptqmodel"
+    return "awq" if method == "awq" else "auto_gptq"
 
 
 def asks_for_upstream(scheme: Scheme, declared: dict[str, Any], request: Any) -> str | None:
@@ -83,7 +91,3 @@ def misreading(scheme: Scheme, declared: dict[str, Any], checkpoint: Checkpoint)
 def _missing(module: str) -> str | None:
     package = "autoawq" if module == "awq" else module.replace("_", "-")
     return None if find_spec(module) else f"it needs {package}"
-
-
-def is_at_least(package: str, release: str) -> bool:
-    return Version(installed_version(package) or "0").release >= Version(release).release

@@ -11,9 +11,9 @@ import torch
 
 from compat_patches.editor import Editor, Function
 from compat_patches.engine.messages import note
+from compat_patches.engine.versions import is_at_least
 
 from ..._shared.scoped import bound
-from ..loading.upstream import is_at_least
 
 
 def install(module: ModuleType, editor: Editor) -> None:
