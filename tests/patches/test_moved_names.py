@@ -1,4 +1,4 @@
-"""Every module of AutoAWQ and auto-gptq imports on this stack, so a name that has moved shows before a user meets it."""
+"""Every module of AutoAWQ and auto-gptq imports on this stack, so a moved name shows before a user meets it."""
 
 import importlib
 import sys
@@ -10,8 +10,8 @@ import torch
 from compat_patches.patches._shared import moved_names
 from tests.patches.libraries import upstream
 
-# Compiled extensions, and what only the evaluation scripts use.
-OPTIONAL = ("autogptq_", "exllama", "cQIGen", "lm_eval", "evaluate", "scipy", "intel_extension_for")
+# Compiled extensions, and what only the evaluation scripts and the image helpers use.
+OPTIONAL = ("autogptq_", "exllama", "cQIGen", "intel_ext", "lm_eval", "evaluate", "scipy", "requests", "PIL", "torchvision")
 
 
 def modules_of(library):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import re
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -33,8 +33,8 @@ def find_blocks(model: Any, path: str | None) -> Blocks:
         embedding = next(name for name, part in modules.items() if part is model.get_input_embeddings()).split(".")
 
         def rank(name: str) -> tuple[int, int]:
-            shared = os.path.commonprefix([embedding, name.split(".")])
-            return len(shared), sum(weight.numel() for weight in lists[name].parameters())
+            shared = takewhile(lambda pair: pair[0] == pair[1], zip(embedding, name.split(".")))
+            return len(list(shared)), sum(weight.numel() for weight in lists[name].parameters())
 
         path = max(lists, key=rank)
     if path is None or path not in lists:
