@@ -42,7 +42,6 @@ class Tiling:
     expands_transposed = False  # whether the dequantize kernel writes [N, K]
     period = 1  # see HqqTiling
     _narrow_adjacent = 4  # `Tile.adjacent` for up to 16 rows
-    _gemv_step = 128  # `Tile.block_k` for one row
     _has_staged_form = True
 
     def __init__(self, layout: Layout) -> None:
@@ -65,7 +64,7 @@ class Tiling:
         if gpu.unpacks_in_registers:
             return (*(self._gemv_tiles(act_order) if act_order else ()), *self._register_tiles(act_order, gpu))
         if self._has_staged_form and self.layout.bits == 4 and (step := self._longest_run(act_order)) >= 32:
-            return *self._gemv_tiles(act_order), Tile(16, 128, step, 4, 1, resident=4, shortest=512, is_staged=True)
+            return *self._gemv_tiles(act_order), Tile(16, 128, step, 4, 1, resident=3, shortest=512, is_staged=True)
         # Triton 3.1 cannot prefetch a load whose address comes from another.
         return *self._gemv_tiles(act_order), Tile(16, 128, 64, warps=4, stages=1 if act_order else 2, resident=4)
 
@@ -99,10 +98,10 @@ class Tiling:
         return 1 if act_order else math.gcd(self.layout.in_features, self.layout.group_size, 128)
 
     def _gemv_tiles(self, act_order: bool) -> tuple[Tile, ...]:
-        """A thread takes a run of 32 inputs, and one word of AWQ's columns or four of GPTQ's."""
+        """A thread takes a run of 32 inputs, and eight columns."""
         if self._longest_run(act_order) < 32:
             return ()
-        return (Tile(1, 128, self._gemv_step, warps=4, stages=1, resident=6, shortest=256, unpacking=11),)
+        return (Tile(1, 128, 256, warps=4, stages=1, resident=7, shortest=256, unpacking=11),)
 
     def _register_tiles(self, act_order: bool, gpu: GpuInfo) -> tuple[Tile, ...]:
         bits, adjacent = self.layout.bits, self._narrow_adjacent
@@ -126,7 +125,6 @@ class Tiling:
 
 class AwqTiling(Tiling):
     _narrow_adjacent = 8
-    _gemv_step = 256
 
 
 class GptqTiling(Tiling):

@@ -13,6 +13,7 @@ costs one AND and one multiply-add. The inputs are scaled up to keep the product
 import triton
 import triton.language as tl
 
+from .half2 import INTERPRETED
 from .tile_ops import below, words_in
 from .unpack.scales import group_of
 
@@ -27,6 +28,14 @@ def as_subnormal(words: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def prefetch_rows(column: tl.tensor, stride: tl.tensor, start: tl.tensor, K: tl.tensor, ROWS: tl.constexpr) -> None:
+    """Asks for a line of each row to be brought into L2. A thread has only a few of its 32 loads in flight at once."""
+    if not INTERPRETED:
+        lines = (column + tl.minimum(start + tl.arange(0, ROWS), K - 1) * stride).to(tl.int64)
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, False, 1)
+
+
+@triton.jit
 def awq_sums(
     x: tl.tensor, qweight: tl.tensor, scales: tl.tensor, zeros: tl.tensor, tile: tl.tensor, first: tl.tensor,
     last: tl.tensor, N: tl.tensor, K: tl.tensor, GROUP_SIZE: tl.constexpr, N_ALIGN: tl.constexpr,
@@ -35,22 +44,24 @@ def awq_sums(
     """Tiles are [runs, words, the 8 columns of a word]."""
     WORDS: tl.constexpr = BLOCK_N // 8
     stride, place = words_in(N, N_ALIGN, 4), tl.arange(0, 8)[None, None, :]
-    word = tl.minimum(tile * WORDS + tl.arange(0, WORDS), stride - 1)[None, :, None]
-    shift = place % 2 * 16 + place // 2 * 4
+    word = tile * WORDS + tl.arange(0, WORDS)[None, :, None]
+    live, shift = below(word, stride, N_ALIGN >= BLOCK_N), place % 2 * 16 + place // 2 * 4
     drop = shift // 24 * 8  # the two highest codes must first move below bit 24
     total = tl.zeros((BLOCK_K // RUN, WORDS, 8), tl.float32)
     for step in range(first, last):
+        prefetch_rows(qweight + tile * WORDS, stride, step * BLOCK_K, K, BLOCK_K)
         start = step * BLOCK_K + tl.arange(0, BLOCK_K // RUN)[:, None, None] * RUN
         k, products = tl.minimum(start, K - RUN), tl.zeros_like(total)
         inputs, source = tl.zeros(start.shape, tl.float32), qweight + k * stride + word
         for i in tl.static_range(RUN):
-            words, given = tl.load(source + i * stride), tl.load(x + k + i).to(tl.float32)
+            words, given = tl.load(source + i * stride, mask=live), tl.load(x + k + i).to(tl.float32)
             products += as_subnormal(words >> drop, 15 << shift - drop) * (given * UP)
             inputs += given
         group = group_of(k, GROUP_SIZE)
-        zero = (tl.load(zeros + group * stride + word) >> shift & 15).to(tl.float32)
+        zero = (tl.load(zeros + group * stride + word, mask=live) >> shift & 15).to(tl.float32)
         centred = products * (BACK / (1 << shift - drop).to(tl.float32)) - zero * inputs
-        total += tl.where(start < K, centred * tl.load(scales + group * N + word * 8 + place).to(tl.float32), 0.0)
+        scale = tl.load(scales + group * N + word * 8 + place, mask=live).to(tl.float32)
+        total += tl.where(start < K, centred * scale, 0.0)
     return tl.reshape(tl.sum(total, 0), (BLOCK_N,))
 
 
