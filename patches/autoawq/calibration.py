@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from contextlib import AbstractContextManager, ExitStack
 from types import ModuleType
 from typing import Any
 
@@ -20,7 +21,7 @@ def install(module: ModuleType, editor: Editor) -> None:
     def recording(original: Function) -> Function:
         def init_quant(self: Any, *args: Any, **kwargs: Any) -> Any:
             recall_offloaded_weights(self.model)
-            with substituted(module, nn=NN_WITH_RECORDER):
+            with substituted(module, nn=NN_WITH_RECORDER), _moving_what_there_is(self.awq_model):
                 return original(self, *args, **kwargs)
 
         return init_quant
@@ -42,9 +43,29 @@ def _with_replayable_arguments(original: Function) -> Function:
             arguments["use_cache"] = False
         if arguments.get("position_embeddings") is None and not hasattr(self.model.base_model, "rotary_emb"):
             arguments["position_embeddings"] = ()  # or 0.2.9 asks a model such as OPT for its rotary embedding
-        return original(self)
+        with _moving_what_there_is(self.awq_model):
+            return original(self)
 
     return quantize
+
+
+class _NothingToMove:
+    def to(self, device: Any) -> _NothingToMove:
+        return self
+
+
+def _moving_what_there_is(family: Any) -> AbstractContextManager[None]:
+    """From 0.2.7.post2, `move_embed` moves the decoder's rotary embedding, which before transformers 4.45 it lacks."""
+    move = family.move_embed
+
+    def move_embed(model: Any, device: Any) -> None:
+        with ExitStack() as loans:
+            for decoder in {part.base_model for part in model.modules() if hasattr(type(part), "base_model")}:
+                if not hasattr(decoder, "rotary_emb"):
+                    loans.enter_context(substituted(decoder, rotary_emb=_NothingToMove()))
+            move(model, device)
+
+    return substituted(family, move_embed=move_embed)
 
 
 def _chunking_arguments_too(original: Function) -> Function:

@@ -18,7 +18,7 @@ def tiny_llava() -> Any:
         hidden_size=32, intermediate_size=32, num_hidden_layers=2, num_attention_heads=2, image_size=8, patch_size=4
     )
     config = transformers.LlavaConfig(vision_config=vision.to_dict(), text_config=tiny_model().config.to_dict())
-    return transformers.LlavaForConditionalGeneration(config).eval()
+    return transformers.LlavaForConditionalGeneration(config).eval()  # type: ignore[no-untyped-call]
 
 
 def text_part(llava: Any) -> Any:
