@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ TEXTS = ["".join(chr(token - 1) for token in row) for row in TOKENS.tolist()]  #
 
 
 def quantize_gptq() -> None:
+    sys.modules["gptqmodel"] = None  # type: ignore[assignment]  # which would take the job
     upstream("auto_gptq")
     folder = save_tiny_model()
     expected = logits(transformers.AutoModelForCausalLM.from_pretrained(folder, torch_dtype=torch.float32))
