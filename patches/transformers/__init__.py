@@ -17,6 +17,7 @@ _OF_QUANTIZING = (
     *_WITHOUT_A_BACK_END,
     "No GPU found. A GPU is needed to quantize model",
     "No cuda gpu or cpu support using Intel/IPEX found",
+    "Cannot access accelerator device when none is available",
     "is required in order to perform gptq quant",
 )
 
@@ -63,6 +64,7 @@ PATCHES = (
         fixes={"transformers.quantizers.auto": "quantizing.choice:install"},
         probe=".probes.gptq_config:quantize_gptq",
         errors=_OF_QUANTIZING,
+        clues=("quantizer_gptq", "optimum/gptq", "QuantizeConfig", "EXLLAMA_V1", "GPTQ quantized", "quantize model"),
         caveats=tuple((error, "It is for a dense model, and needs auto-gptq installed.") for error in _OF_QUANTIZING),
     ),
     Patch(

@@ -32,12 +32,12 @@ class SolverQuantizer(HfQuantizer):
     update_torch_dtype = update_dtype  # its name before transformers 4.56
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        if model.config.is_encoder_decoder or model.main_input_name != "input_ids":
-            raise ValueError(f"Cannot quantize {type(model).__name__} with auto-gptq: it is not a decoder of text.")
-        with torch.device("cpu"):  # transformers is building the model on the meta device
-            self._batches = batches(self.quantization_config, model.config)
+        """Refuses nothing, since an exception here would leave torch's default dtype changed."""
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        blocks = quantize_model(model, vars(self).pop("_batches"), self.quantization_config)
-        self.quantization_config = model.config.quantization_config = saved_settings(self.quantization_config, blocks)
+        if model.config.is_encoder_decoder or model.main_input_name != "input_ids":
+            raise ValueError(f"Cannot quantize {type(model).__name__} with auto-gptq: it is not a decoder of text.")
+        settings = self.quantization_config
+        blocks = quantize_model(model, batches(settings, model.config), settings)
+        self.quantization_config = model.config.quantization_config = saved_settings(settings, blocks)
         return model
