@@ -119,6 +119,7 @@ PATCHES = (
         upstream=f"{_SOURCE}/models/qwen2vl.py",
         fixes={
             _MODEL: "vision_models:in_loaders",
+            _QUANTIZER: "vision_models:in_quantizer",
             **{f"awq.models.{name}": "vision_models:in_family" for name in _VISION_FAMILIES},
         },
         probe=".probes.awq_scripts:vision_models",

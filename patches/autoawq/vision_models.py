@@ -54,6 +54,23 @@ def in_family(module: ModuleType, editor: Editor) -> None:
             editor.wrap(f"{name}.move_embed", lambda _: lambda model, device: _move_embedding(model, device))
 
 
+def in_quantizer(module: ModuleType, editor: Editor) -> None:
+    _require_new_layout()
+    editor.wrap("AwqQuantizer.init_quant", _keeping_recorded_arguments, ("self",))
+
+
+def _keeping_recorded_arguments(original: Function) -> Function:
+    """Upstream passes a layer's arguments through a method that is meant for the whole model's, and Qwen-VL's fails."""
+
+    def init_quant(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not hasattr(getattr(self.model, "model", None), "language_model"):
+            return original(self, *args, **kwargs)
+        with substituted(self.model, prepare_inputs_for_generation=lambda ids, **others: {"input_ids": ids, **others}):
+            return original(self, *args, **kwargs)
+
+    return init_quant
+
+
 def _require_new_layout() -> None:
     if not is_at_least("transformers", "4.52"):
         raise NotNeeded("transformers lays out its vision models as AutoAWQ expects")

@@ -88,7 +88,7 @@ def test_every_matrix_of_a_block_but_the_router_is_packed(family, check, tmp_pat
 
 def test_each_block_is_calibrated_on_what_the_model_gives_it(family):
     model, outputs = tiny_model(family, **FAMILIES[family]), []
-    blocks = getattr(model.base_model, "layers", None) or model.base_model.h
+    blocks = model.transformer.h if family == "gpt2" else model.model.layers
     for block in blocks:
         block.register_forward_hook(lambda _, __, out: outputs.append(out[0] if isinstance(out, tuple) else out))
     with torch.no_grad():
