@@ -56,8 +56,8 @@ PATCHES = (
     ),
     Patch(
         id="auto-gptq.checks",
-        symptom="Bad settings fail after the long work, or a damaged model is saved as if it were good.",
-        cause="Nothing checks the calibration data, the layers' sizes, the result or the folder that it goes to.",
+        symptom="Bad settings fail after the long work, or a damaged model is saved or loaded as if it were good.",
+        cause="Nothing checks the calibration data, the layers' sizes, the result, its folder, or what is loaded.",
         upstream=_MODEL_SOURCE,
         fixes={_MODEL: "checks:install"},
         probe=".probes.gptq_scripts:checks",

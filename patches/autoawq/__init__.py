@@ -34,8 +34,8 @@ PATCHES = (
     ),
     Patch(
         id="autoawq.checks",
-        symptom="Bad settings end in a bare AssertionError, or a damaged model is saved as if it were good.",
-        cause="Nothing checks the calibration data, the layers' sizes, the result or the folder that it goes to.",
+        symptom="Bad settings end in a bare AssertionError, or a damaged model is saved or loaded as if it were good.",
+        cause="Nothing checks the calibration data, the layers' sizes, the result, its folder, or what is loaded.",
         upstream=f"{_SOURCE}/models/base.py",
         fixes={
             _QUANTIZER: "checks:before_quantizing",

@@ -47,7 +47,8 @@ PATCHES = (
         symptom="ImportError: Loading an AWQ quantized model requires gptqmodel",
         cause="transformers 5 and optimum dropped AutoAWQ and auto-gptq, and an MoE model's packed experts match none "
         "of its fused parameters, which stay random. transformers 4 misses auto-gptq's file name and the tied "
-        "embedding that AutoAWQ saves, and takes a dense router to be packed.",
+        "embedding that AutoAWQ saves, and takes a dense router to be packed. It expands compressed-tensors to dense, "
+        "transformers 5 leaves HQQ's weights random, and a save that fails loses the folder's model.",
         upstream="https://github.com/huggingface/transformers/tree/main/src/transformers/quantizers",
         fixes={
             "transformers.modeling_utils": "loading.hooks:install",
@@ -57,6 +58,8 @@ PATCHES = (
         errors=(
             "Loading an AWQ quantized model requires",
             "Loading a GPTQ quantized model requires",
+            "Loading an AutoRound quantized model requires",
+            "quantized models requires*compressed-tensors",
             "GPU is required to run AWQ quantized model",
             "GPU is required to quantize or run quantize model",
             "Please install IPEX package",

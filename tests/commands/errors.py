@@ -93,6 +93,8 @@ CURED = {
         ("TypeError: qwen2_moe isn't supported yet.", "auto_gptq/modeling/_utils.py:check_and_get_model_type"),
     ],
     "transformers.load-quantized": [
+        ("ImportError: Using `compressed_tensors` quantized models requires compressed-tensors>=0.15.0", LOAD),
+        ("ImportError: Loading an AutoRound quantized model requires auto-round library", LOAD),
         ("ImportError: Loading an AWQ quantized model requires gptqmodel. Please install it", LOAD),
         ("RuntimeError: GPU is required to run AWQ quantized model. You can use IPEX version AWQ", LOAD),
         ("AssertionError: Please install IPEX package with `pip install intel_extension_for_pytorch`.", LOAD),

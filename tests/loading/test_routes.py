@@ -7,6 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from compat_patches.engine.settings import active
 from compat_patches.patches.probes.tiny import logit_error, logits, tiny_model
 from compat_patches.patches.transformers.loading import attempt, route
 
@@ -38,6 +39,13 @@ def test_what_upstream_would_misread_goes_straight_to_ours(obstacle, attempts, t
             (tmp_path / "quantize_config.json").write_text(json.dumps(config.pop("quantization_config")))
     attempts.clear()
     checkpoint.check()
+    assert attempts == [True]
+
+
+def test_asking_for_our_kernels_takes_our_loader(checkpoint, attempts, monkeypatch):
+    monkeypatch.setattr(active, "kernels", "triton")
+    attempts.clear()
+    checkpoint.load()
     assert attempts == [True]
 
 
