@@ -12,6 +12,7 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
@@ -20,6 +21,7 @@ from ..formats.layout import INPUTS, OUTPUTS
 from ..formats.storage import Storage
 from .linear import QuantizedLinear
 
+_OWN_COPY: dict[str, Any] = {"copy": True, "memory_format": torch.contiguous_format}
 _SMALLEST_GROUP = 32  # that splitting may leave. Below, the scales would take much of the memory that was to be saved
 
 
@@ -30,7 +32,7 @@ class Division(NamedTuple):
     unused: dict[str, Tensor]  # the checkpoint's tensors that only a save needs
 
 
-class DividedLinear(QuantizedLinear):  # type: ignore[override]
+class DividedLinear(QuantizedLinear):
     """`in_features` and `out_features` are the whole layer's. `layout` and `weight` are the share's."""
 
     division: Division
@@ -40,13 +42,13 @@ class DividedLinear(QuantizedLinear):  # type: ignore[override]
         """Copies only the share, so `whole` may be a view of a file."""
         rank, size = division.mesh.get_local_rank(), division.mesh.size()
         weight, cuts = _ready_to_cut(whole, division.axis, size)
-        share = {
-            field: (tensor.chunk(size, cuts[field])[rank] if field in cuts else tensor).to(device, copy=True)
+        share: dict[str, Any] = {
+            field: (tensor.chunk(size, cuts[field])[rank] if field in cuts else tensor).to(device, **_OWN_COPY)
             for field, tensor in weight._asdict().items()
             if isinstance(tensor, Tensor)
         }
         self._buffers.clear()
-        self.hold(weight._replace(**{field: tensor.contiguous() for field, tensor in share.items()}), self.dense_dtype)
+        self.hold(weight._replace(**share), self.dense_dtype)
         self.register_buffer("bias", share.get("bias"))
         self.division = division
         self._cuts = {weight.layout.tensor_names.get(field, field): cuts[field] for field in cuts.keys() & share.keys()}

@@ -13,7 +13,9 @@ A packed model has a layer for each expert and projection. Each gets an ordinary
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import re
+import warnings
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -28,6 +30,7 @@ from compat_patches.passes.idle_experts import packed_experts_of
 from .._shared.scoped import bound, substituted
 
 _PREFIX = "base_model.model."  # of the keys in an adapter's file
+_CONVERSION = "peft.utils.transformers_weight_conversion"
 _WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module)\.")
 _STACKED_KEY = re.compile(r"(?P<layer>.*)\.\w+\.experts(?P<nesting>(\.base_layer)*)\.lora_A\.weight")
 
@@ -88,11 +91,18 @@ def _targeted(model: Any, config: Any) -> list[_Stack]:
 @contextlib.contextmanager
 def targeting_separate_experts(model: Any, config: Any, adapter_name: str) -> Iterator[None]:
     """While the adapter is injected, its config names the experts' layers in place of the stacks."""
-    if not (stacks := _targeted(model, config)):
+    stacks, stranded = _targeted(model, config), _stranded(model)
+    if str(getattr(config, "target_modules", "")).lower() == "all-linear" and (stacks or stranded):
+        _spare_experts(model, config)
+    if not stacks:
         yield
+        if any(adapter_name in getattr(layer, "lora_A", ()) for stack in stranded for _, layer in stack.layers()):
+            warnings.warn(
+                "This adapter's part for the experts will load on the packed model only. For one that the dense model "
+                f"takes too, use target_parameters={sorted({stack.parameter.split('.')[-1] for stack in stranded})}.",
+                stacklevel=2,
+            )
         return
-    if config.target_modules == "all-linear":
-        raise ValueError("On a packed model, 'all-linear' covers the experts. Leave them out of target_parameters.")
     paths, modules = [path for stack in stacks for path, _ in stack.layers()], config.target_modules
     with substituted(
         config,
@@ -112,6 +122,24 @@ def targeting_separate_experts(model: Any, config: Any, adapter_name: str) -> It
             first, *others = (getattr(expert, name).lora_A for name in stack.projections)
             for other in others:
                 other[adapter_name] = first[adapter_name]
+
+
+def _stranded(model: Any) -> list[_Stack]:
+    """The stacks of a family, such as gpt-oss, for which PEFT cannot join the adapters of separate experts."""
+    stacks = [stack for stack in _stacks(model) if hasattr(stack.experts, "fused_path")]
+    if stacks and importlib.util.find_spec(_CONVERSION):
+        tables = vars(importlib.import_module(_CONVERSION))
+        family = tables.get("_MODEL_TO_CONVERSION_PATTERN", {}).get(model.config.model_type)
+        return [] if family in tables.get("_MOE_FUSED_TARGETS", ()) else stacks
+    return stacks
+
+
+def _spare_experts(model: Any, config: Any) -> None:
+    """Gives "all-linear" the meaning that it has on the dense model, whose experts are no linear layers."""
+    from peft.tuners.tuners_utils import _maybe_include_all_linear_layers
+
+    experts = {path for stack in _stacks(model) for path, _ in stack.layers()}
+    config.target_modules = set(_maybe_include_all_linear_layers(config, model).target_modules) - experts
 
 
 def _pattern(stack: _Stack) -> str:

@@ -27,6 +27,6 @@ def distributed_quantized() -> None:
     folder = Path(tempfile.mkdtemp())
     write_checkpoint(folder, "awq", "llama")
     model = load_with_ours(folder).cpu()
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    dist.init_process_group("gloo", (folder / "rendezvous").as_uri(), rank=0, world_size=1)
     sent = [buffer for buffer in DistributedDataParallel(model).modules_buffers if not buffer.is_floating_point()]
     assert not sent, f"{len(sent)} packed tensors are broadcast at every step"

@@ -17,6 +17,7 @@ CASES = {
     "all-linear": ("mixtral", {"target_modules": "all-linear"}),
     "by pattern": ("qwen3_moe", {"target_modules": r".*\.(q_proj|gate_proj|up_proj|down_proj)"}),
     "by parameter": ("qwen3_moe", {"target_modules": ["q_proj"], "target_parameters": STACKS}),
+    "gpt-oss": ("gpt_oss", {"target_modules": "all-linear", "target_parameters": [f"1.{name}" for name in STACKS]}),
 }
 
 
@@ -47,3 +48,9 @@ def test_transformers_own_load_adapter_takes_the_dense_models(case, tmp_path):
     dense.save_pretrained(tmp_path)
     ours.load_adapter(str(tmp_path))
     assert_same(logits(ours), logits(dense))
+
+
+@pytest.mark.skipif(transformers.__version__ < "5", reason="transformers 4 does not stack experts")
+def test_an_adapter_that_the_dense_model_could_not_load_is_warned_of(peft, twins):
+    with pytest.warns(UserWarning, match="packed model only.*target_parameters"):
+        adapted(twins("gptq", "gpt_oss").packed(), peft.LoraConfig(target_modules=["down_proj"]))

@@ -18,6 +18,7 @@ MODELS = [
     ("gptq", "mixtral"),
     ("compressed-tensors", "qwen2_moe"),
     ("gptq", "gpt2"),
+    ("gptq", "gpt_oss"),
 ]
 WITHOUT_US = """
 import sys, torch, transformers

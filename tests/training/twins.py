@@ -1,5 +1,6 @@
 """A tiny packed checkpoint, and beside it the dense one that it stands for. The product takes no part in either."""
 
+import itertools
 import json
 import re
 import zlib
@@ -53,6 +54,8 @@ def write_twins(folder, form="awq", family="llama", packs_head=False, group_size
             parameter.data.normal_(0, 0.1)
     model.half().save_pretrained(folder / "dense")
     dense, packed = {k: t.clone() for k, t in load_file(folder / "dense/model.safetensors").items()}, {}
+    if family == "gpt_oss":
+        packed = _packed_stacks(dense, form, group_size)
     for key, tensor in dense.items():
         is_wanted = re.search(r"\.\d+\..*\.weight$", key) or (packs_head and key == "lm_head.weight")
         if is_wanted and tensor.dim() == 2 and not any(size % GROUP_SIZE for size in tensor.shape):
@@ -60,7 +63,7 @@ def write_twins(folder, form="awq", family="llama", packs_head=False, group_size
             tensors, exact = _random_layer(form, group_size, *(tensor.shape if is_conv1d else tensor.shape[::-1]))
             packed.update({key.removesuffix("weight") + name: part.contiguous() for name, part in tensors.items()})
             dense[key] = (exact if is_conv1d else exact.T).float().contiguous()
-        else:
+        elif not (family == "gpt_oss" and ".experts." in key):
             packed[key] = tensor
     (folder / "packed").mkdir()
     for name, tensors in (("dense", dense), ("packed", packed)):
@@ -70,6 +73,19 @@ def write_twins(folder, form="awq", family="llama", packs_head=False, group_size
     settings |= {"group_size": group_size} if "group_size" in settings else {}
     (folder / "packed/config.json").write_text(json.dumps({**config, "quantization_config": settings}))
     return Twins(folder)
+
+
+def _packed_stacks(dense, form, group_size):
+    """gpt-oss stacks its experts even in the dense checkpoint, as [experts, inputs, outputs], gate and up in turns."""
+    packed = {}
+    for key in [key for key in dense if key.endswith("_proj")]:
+        block, _, stack = key.rpartition(".")
+        names, dense[key] = ["gate_proj", "up_proj"] if stack == "gate_up_proj" else [stack], dense[key].float()
+        for expert, (place, name) in itertools.product(range(len(dense[key])), enumerate(names)):
+            weight, bias = (dense[part][expert, ..., place :: len(names)] for part in (key, f"{key}_bias"))
+            tensors, weight[:] = _random_layer(form, group_size, *weight.shape)
+            packed |= {f"{block}.{expert}.{name}.{k}": t.contiguous() for k, t in {**tensors, "bias": bias}.items()}
+    return {key: tensor.clone() for key, tensor in packed.items()}
 
 
 def _random_layer(form, group_size, k, n):

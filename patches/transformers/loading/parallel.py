@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,20 +19,21 @@ from .upstream import is_at_least
 
 _OPTIONS = ("tp_plan", "tp_size", "device_mesh", "distributed_config")
 _FIRST_RELEASE = "5.17"
-_AXES = {
+_AXES: dict[Any, int | None] = {
     **dict.fromkeys(("colwise", "colwise_gather_output", "colwise_rep"), OUTPUTS),
     **dict.fromkeys(("rowwise", "rowwise_split_input", "rowwise_rep"), INPUTS),
-    **dict.fromkeys((None, "replicate", "mla_kv_a_proj"), None),
+    **dict.fromkeys(("replicate", "mla_kv_a_proj"), None),
+    None: None,
 }
 
 Placed = tuple[PackedLayer, Place]
 
 
-def parallel_option(options: dict[str, Any]) -> str | None:
+def parallel_option(options: Mapping[str, Any]) -> str | None:
     return next((name for name in _OPTIONS if options.get(name)), None)
 
 
-def parallel_obstacle(options: dict[str, Any]) -> str | None:
+def parallel_obstacle(options: Mapping[str, Any]) -> str | None:
     if (option := parallel_option(options)) and not is_at_least("transformers", _FIRST_RELEASE):
         return f"{option} is set on a transformers before {_FIRST_RELEASE}"
     config = options.get("distributed_config") or {}
