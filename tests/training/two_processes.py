@@ -92,8 +92,8 @@ def sharded(model, **options):
 
 def ddp(pair):
     model = DistributedDataParallel(with_lora(pair.packed()))
-    assert sum(buffer.nbytes for buffer in model.modules_buffers) < 1000
     assert_trains_as_one_process(model, pair)
+    assert {buffer.dtype for buffer in model.modules_buffers} <= {torch.float32}  # the rotary embedding's
     assert_saves_the_checkpoint(DistributedDataParallel(pair.packed(torch_dtype="auto")).module, pair, "ddp")
 
 
@@ -153,19 +153,23 @@ def trainer_with_fsdp(pair):
         trainer.train()
         trainer.save_model()
         dist.barrier()
-        return trainer.model, logits(peft.PeftModel.from_pretrained(pair.dense(), pair.folder / name))
+        return trainer.model
 
     with mock.patch.dict(os.environ):
-        _, expected = train("trainer-ddp")
+        train("trainer-ddp")
     settings = {
         "version": 2,
         "fsdp_version": 2,
         "cpu_ram_efficient_loading": True,
         "state_dict_type": "FULL_STATE_DICT",
     }
-    with mock.patch.dict(os.environ), mock.patch.object(AcceleratorState, "__init__", start_with_fsdp):
-        model, got = train("trainer-fsdp", fsdp="full_shard auto_wrap", fsdp_config=settings)
+    as_launched = {"ACCELERATE_USE_FSDP": "true", "FSDP_CPU_RAM_EFFICIENT_LOADING": "true"}
+    with mock.patch.dict(os.environ, as_launched), mock.patch.object(AcceleratorState, "__init__", start_with_fsdp):
+        model = train("trainer-fsdp", fsdp="full_shard auto_wrap", fsdp_config=settings)
     assert_holds_a_share(model, pair)
+    got, expected = (
+        logits(peft.PeftModel.from_pretrained(pair.dense(), pair.folder / f"trainer-{way}")) for way in ("fsdp", "ddp")
+    )
     assert_same(got, expected)
     assert not torch.allclose(got, logits(with_lora(pair.packed())), atol=1e-3)
 

@@ -107,4 +107,4 @@ def _fill_shards(layer: PackedLayer, device: torch.device) -> None:
             module._buffers[name] = tensor.to(device)
         else:
             shard = distribute_tensor(tensor, empty.device_mesh, empty.placements, src_data_rank=None)
-            module._parameters[name] = nn.Parameter(shard, requires_grad=False)
+            module._parameters[name] = nn.Parameter(shard.clone(), requires_grad=False)  # not a view of the whole
