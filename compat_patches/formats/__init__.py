@@ -4,6 +4,7 @@ A `Layout` is a format that the kernels read. `storage` has the ways in which fi
 """
 
 from .awq import AwqLayout
+from .cpu_blocks import CPU_LAYOUTS
 from .float_zeros import FloatZerosLayout
 from .gptq import GptqLayout
 from .hqq import HqqLayout
@@ -26,5 +27,6 @@ __all__ = [
 ]
 
 FORMATS: dict[str, type[Layout]] = {
-    each.name: each for each in (AwqLayout, GptqLayout, FloatZerosLayout, HqqLayout, SortedGptqLayout)
+    each.name: each
+    for each in (AwqLayout, GptqLayout, FloatZerosLayout, HqqLayout, SortedGptqLayout, *CPU_LAYOUTS.values())
 }

@@ -49,6 +49,16 @@ class AwqLayout(Layout):
     def pack_zeros(self, zeros: Tensor) -> Tensor:
         return torch.sum(zeros.int().unflatten(1, (-1, 8)) << _lowest_bits(zeros), -1, dtype=torch.int32)
 
+    def masked_codes(self, qweight: Tensor, start: int, stop: int) -> Tensor:
+        """The low halves of a row's bytes, and then their high halves."""
+        pairs = qweight[start:stop].contiguous().view(torch.uint8)
+        return (pairs[:, None] & pairs.new_tensor([[0x0F], [0xF0]])).flatten(1)
+
+    def arrange_sums(self, sums: Tensor) -> Tensor:
+        """Byte 2 * a + b of a word holds output 4 * b + a in its low half, and the next but one in its high half."""
+        halves = sums.view(-1, 2, self.out_features // 8, 2, 2) / sums.new_tensor([1, 16]).view(2, 1, 1, 1)
+        return halves.permute(0, 2, 4, 1, 3).reshape(sums.shape)
+
 
 def _lowest_bits(like: Tensor) -> Tensor:
     """Where outputs 0 to 7 start in their word."""

@@ -21,7 +21,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from .bit_fields import ceil_div, pack_stream, unpack_stream
+from .bit_fields import ceil_div, pack_stream, shifts, unpack_stream
 from .layout import FLOATS, Layout, TensorSpec
 
 
@@ -64,3 +64,18 @@ class GptqLayout(Layout):
     def pack_zeros(self, zeros: Tensor) -> Tensor:
         stored = (zeros.int() - self.zero_offset) & ((1 << self.bits) - 1)
         return pack_stream(stored.T, self.bits).T.contiguous()
+
+    def masked_codes(self, qweight: Tensor, start: int, stop: int) -> Tensor:
+        """A word's last field would be read with a sign, so that one is moved down."""
+        if self.bits == 3:
+            return self.unpack_codes(qweight, start, stop)
+        words, ones = qweight[start * self.bits // 32 : stop * self.bits // 32], 2**self.bits - 1
+        fields = words[:, None] & (ones << shifts(32 // self.bits, self.bits, words))[:, None]
+        torch.bitwise_and(words >> 32 - self.bits, ones, out=fields[:, -1])
+        return fields.flatten(0, 1)
+
+    def scale_inputs(self, x: Tensor) -> Tensor:
+        if self.bits == 3:
+            return x
+        factors = x.new_tensor([*(0.5**shift for shift in range(0, 32 - self.bits, self.bits)), 1])
+        return (x.reshape(-1, len(factors)) * factors).view(x.shape)

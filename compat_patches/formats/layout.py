@@ -71,6 +71,19 @@ class Layout(ABC):
     @abstractmethod
     def pack_zeros(self, zeros: Tensor) -> Tensor: ...
 
+    def masked_codes(self, qweight: Tensor, start: int, stop: int) -> Tensor:
+        """`unpack_codes`, or less work: a format may leave each code where it is in its word, and the outputs unordered.
+
+        The next two make up for that:  x @ codes == arrange_sums(scale_inputs(x) @ masked_codes)
+        """
+        return self.unpack_codes(qweight, start, stop)
+
+    def scale_inputs(self, x: Tensor) -> Tensor:
+        return x
+
+    def arrange_sums(self, sums: Tensor) -> Tensor:
+        return sums
+
     @property
     def shape(self) -> tuple[int, int]:
         return self.in_features, self.out_features

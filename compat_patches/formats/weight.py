@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import builtins
+import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -99,26 +101,32 @@ class PackedWeight(NamedTuple):
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         """The dense [K, N] weight, by plain torch."""
-        layout, exact = self.layout, torch.promote_types(dtype, torch.float32)
-        zeros, scales = layout.unpack_zeros(self.zeros).to(exact), self.scales.to(exact)
-        group, order = self._group_of_each_row(), self.input_order
-        dense = torch.empty(layout.shape, dtype=dtype, device=self.device)
-
-        def spread(per_group: Tensor, inputs: slice) -> Tensor:
-            if layout.grouped_axis == INPUTS:
-                return per_group.detach().index_select(0, group[inputs])
-            return per_group.detach()[:, inputs].index_select(0, group).T
-
-        step = max(32, _WEIGHTS_PER_BLOCK // layout.out_features // 32 * 32)
-        for start in range(0, layout.in_features, step):
-            inputs = slice(start, min(start + step, layout.in_features))
-            codes = layout.unpack_codes(self.qweight, inputs.start, inputs.stop).to(exact)
-            values = codes.sub_(spread(zeros, inputs)).mul_(spread(scales, inputs))
+        dense, order = torch.empty(self.layout.shape, dtype=dtype, device=self.device), self.input_order
+        for rows, block in self.dense_blocks(torch.promote_types(dtype, torch.float32), _WEIGHTS_PER_BLOCK):
             if order is None:
-                dense[inputs] = values
+                dense[rows] = block
             else:
-                dense[order[inputs]] = values.to(dtype)
+                dense[order[rows]] = block.to(dtype)
         return dense
+
+    def dense_blocks(self, dtype: torch.dtype, most_weights: int) -> Iterator[tuple[builtins.slice, Tensor]]:
+        """Runs of rows, each with its dense values. The rows are in `input_order`, if there is one."""
+        layout, group = self.layout, self._group_of_each_row()
+        zeros, scales = (each.detach().to(dtype) for each in (layout.unpack_zeros(self.zeros), self.scales))
+        # Neighbouring rows that share a group can share its scales, with no copy for each.
+        run = 1 if self.is_act_order() else math.gcd(layout.group_size, layout.in_features, 32)
+
+        def spread(per_group: Tensor, rows: slice) -> Tensor:
+            if layout.grouped_axis == INPUTS:
+                return per_group.index_select(0, group[rows][::run])[:, None]
+            return per_group[:, rows].index_select(0, group).T.unflatten(0, (-1, run))
+
+        step = max(32, most_weights // layout.out_features // 32 * 32)
+        for start in range(0, layout.in_features, step):
+            rows = slice(start, min(start + step, layout.in_features))
+            block = layout.unpack_codes(self.qweight, rows.start, rows.stop).to(dtype)
+            block.unflatten(0, (-1, run)).sub_(spread(zeros, rows)).mul_(spread(scales, rows))
+            yield rows, block
 
     def unpack(self) -> Unpacked:
         codes = self.layout.unpack_codes(self.qweight, 0, self.layout.in_features)

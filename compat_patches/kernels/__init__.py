@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import torch
 
-from . import reference, triton
+from . import cpu, reference, triton
 from .device import GpuInfo, gpu_info
 from .interface import BackEnd, LinearKernel, Unavailable, WeightSpec
 
 __all__ = ["Choice", "LinearKernel", "WeightSpec", "choose_kernel", "describe_back_end"]
 
-_BACK_ENDS: tuple[BackEnd, ...] = (triton, reference)  # the fastest first. The last one takes anything
+_BACK_ENDS: tuple[BackEnd, ...] = (cpu, triton, reference)  # the fastest first. The last one takes anything
 
 
 class Choice(NamedTuple):
@@ -40,7 +40,8 @@ def describe_back_end(preference: str) -> str:
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
     gpu = triton.NOT_WANTED if preference == "torch" else gpu_info(device)
     if not isinstance(gpu, GpuInfo):
-        return f"plain torch runs, because {gpu}"
+        has_operator = preference != "torch" and device.type == "cpu" and cpu.has_operator()
+        return f"plain torch runs, because {gpu}" + "; 4-bit layers use its int4 operator" * has_operator
     if failure := triton.failure_on(device):
         return f"plain torch runs, because {failure}"
     if not gpu.has_tensor_cores(torch.float16):

@@ -1,4 +1,4 @@
-"""The reference back end: plain torch expands the weight, and multiplies. It runs on any device."""
+"""The reference back end: plain torch unpacks the weight, and multiplies. It runs on any device."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..formats import PackedWeight
+from .blockwise import multiply_in_blocks
 from .interface import LinearKernel, WeightSpec
 
 
@@ -24,9 +25,9 @@ class ReferenceKernel(LinearKernel):
         self._dtype = dtype
 
     def matmul(self, x: Tensor, weight: PackedWeight, keep_scratch: bool = True) -> Tensor:
-        # Many CPUs lack half-precision arithmetic, and torch emulates it slowly.
-        dtype = torch.promote_types(x.dtype, torch.float32) if x.is_cpu else x.dtype
-        return expand_and_multiply(x, weight, lambda: weight.dequantize(dtype))
+        if x.is_cpu:  # on a GPU, the many small launches would cost more than they save
+            return multiply_in_blocks(x, weight)
+        return expand_and_multiply(x, weight, lambda: weight.dequantize(x.dtype))
 
     def dequantize(self, weight: PackedWeight) -> Tensor:
         return weight.dequantize(self._dtype)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ..engine.settings import active
 from ..formats import Layout, PackedWeight
-from ..kernels.forms import faster_form, original_form
+from ..kernels.forms import faster_form, is_tied_to_this_cpu, original_form
 from .binding import BINDING
 from .tracing import is_capturing, is_eager
 
@@ -44,8 +44,10 @@ class Reordering(nn.Module):
 
     def reorder_before(self, x: Tensor) -> None:
         """Not in a trace. Nor for training on the CPU, which gains nothing from it."""
-        if type(x) is Tensor and is_eager(x) and (x.is_cuda or not x.requires_grad):
-            self._reorder()
+        if type(x) is Tensor and is_eager(x):
+            is_training = torch.is_grad_enabled() and (self.training or x.requires_grad)
+            if x.is_cuda or not is_training:
+                self._reorder()
 
     def _reorder(self) -> None:
         with _lock, torch.inference_mode(False), torch.no_grad():
@@ -60,10 +62,8 @@ class Reordering(nn.Module):
 
     def _reorder_on_a_gpu(self) -> None:
         if self.awaits_reordering and self._held(None).qweight.is_cuda:
-            if self.layout.reorders:
-                self.awaits_reordering = False
-            else:
-                self._reorder()
+            self.awaits_reordering = not self.layout.reorders
+            self._reorder()
 
     def _is_lent(self) -> bool:
         """Whether accelerate puts the checkpoint's tensors into the layer for each call."""
@@ -79,7 +79,10 @@ class Reordering(nn.Module):
         """The buffers keep their sequence, which is that of `state_dict()`."""
         old, new = (layout.tensor_names.get("g_idx", "") for layout in (self.layout, weight.layout))
         buffers = {**self._buffers, "qweight": weight.qweight}
-        if weight.g_idx is not None:
+        if weight.g_idx is None:  # a `g_idx` without act-order stays where it is
+            buffers.pop("input_order", None)
+            buffers.update({new: None} if weight.layout.reorders else {})
+        else:
             if old == "g_idx":
                 self._g_idx_type = self.get_buffer(old).dtype
             buffers = {new if name == old else name: tensor for name, tensor in buffers.items()}
@@ -101,13 +104,27 @@ class Reordering(nn.Module):
             return super()._apply(fn, *args, **kwargs)  # type: ignore[no-untyped-call]
         before = self._held(None).device
         super()._apply(fn, *args, **kwargs)  # type: ignore[no-untyped-call]
-        self.awaits_reordering |= self._held(None).device.type != before.type
-        self._reorder_on_a_gpu()
+        if self._held(None).device.type != before.type:
+            if is_tied_to_this_cpu(self.layout) or not self._may_sort:
+                self._restore()
+            self.awaits_reordering = True
+            self._reorder_on_a_gpu()
         return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle may be read on another CPU."""
+        layer = self
+        if is_tied_to_this_cpu(self.layout):
+            layer = self._copy_holding(original_form(self._held(None)))
+            layer.awaits_reordering = True
+        return super(Reordering, layer).__getstate__()  # type: ignore[no-any-return,no-untyped-call]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "_old_forward" and self._may_reorder:  # accelerate adds a hook, which may offload `state_dict()`
             self._restore()
+        elif name in ("qweight", "g_idx") and is_tied_to_this_cpu(self.layout):
+            if getattr(value, "dtype", None) is not torch.uint8:  # so it is in the checkpoint's form
+                self._restore()
         elif name == "g_idx" and self.layout.reorders:
             raise AttributeError("This layer has reordered its codes, so give it new tensors with `load_state_dict`.")
         super().__setattr__(name, value)
