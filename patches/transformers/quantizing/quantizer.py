@@ -1,0 +1,43 @@
+"""auto-gptq's solver as one of transformers' quantizers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from transformers.quantizers.base import HfQuantizer
+
+from .calibration_data import batches
+from .sequential import quantize_model
+from .settings import check_settings, saved_settings
+
+
+class SolverQuantizer(HfQuantizer):
+    """transformers loads the dense weights as ever, and the work begins once they are in place."""
+
+    def __init__(self, settings: Any) -> None:
+        check_settings(settings)
+        super().__init__(settings, pre_quantized=False)
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    def is_serializable(self, safe_serialization: bool | None = None) -> bool:
+        return True
+
+    def update_dtype(self, dtype: Any) -> Any:
+        return dtype or torch.float16
+
+    update_torch_dtype = update_dtype  # its name before transformers 4.56
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        if model.config.is_encoder_decoder or model.main_input_name != "input_ids":
+            raise ValueError(f"Cannot quantize {type(model).__name__} with auto-gptq: it is not a decoder of text.")
+        with torch.device("cpu"):  # transformers is building the model on the meta device
+            self._batches = batches(self.quantization_config, model.config)
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        blocks = quantize_model(model, vars(self).pop("_batches"), self.quantization_config)
+        self.quantization_config = model.config.quantization_config = saved_settings(self.quantization_config, blocks)
+        return model
