@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..formats import INPUTS, PackedWeight
 
-_WEIGHTS_PER_BLOCK = 1 << 19
+_WEIGHTS_PER_BLOCK = 1 << 20
 _INPUTS_PER_ROW = 8  # that a group needs, or its sums would take more time and memory than its codes
 
 
