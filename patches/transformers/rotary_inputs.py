@@ -17,7 +17,7 @@ def following_input(original: Function) -> Function:
         # Vision models pass sizes or positions instead, which say nothing about where to compute.
         if isinstance(x, Tensor) and is_eager(x) and x.dim() > 1 and x.is_floating_point() and not x.is_meta:
             device = x.device
-            _move_tables(self, device)
+            move_tables(self, device)
             args = tuple(moved(value, device) for value in args)
             kwargs = {key: moved(value, device) for key, value in kwargs.items()}
         return original(self, *args, **kwargs)
@@ -25,7 +25,7 @@ def following_input(original: Function) -> Function:
     return forward
 
 
-def _move_tables(rotary: torch.nn.Module, device: torch.device) -> None:
+def move_tables(rotary: torch.nn.Module, device: torch.device) -> None:
     """Plain attributes too: dynamic scaling restores `original_inv_freq`, which `Module.to` leaves behind."""
     for tables in (rotary._buffers, vars(rotary)):
         for name, value in tables.items():

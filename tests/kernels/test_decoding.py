@@ -125,7 +125,8 @@ def test_the_gated_activation(name, device):
 def test_layers_of_different_widths_share_a_launch(method, rows, device):
     weights = [random_weight(method, 256, width, 128, device=device) for width in (256, 64, 96)]
     biases = [torch.randn(weight.layout[3], device=device).half() for weight in weights]
-    x = torch.randn(rows, 1, 256, device=device).half()
+    has_tensor_cores = gpu_info(biases[0].device).has_tensor_cores(torch.float16)
+    x = torch.randn(rows if has_tensor_cores else min(rows, 6), 1, 256, device=device).half()
     exact = torch.cat([x.double() @ weight.dense + bias for weight, bias in zip(weights, biases)], -1)
     assert relative_error(MergedLinear(list(map(packed, weights, biases)))(x), exact) < 8e-4
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from ...engine.messages import note, warn_once
+from ...engine.messages import latest_note, note, warn_once
 from ...engine.settings import active
 from ..interface import Unavailable
 
@@ -23,17 +23,18 @@ def building() -> Iterator[None]:
         if active.strict or isinstance(error, torch.cuda.OutOfMemoryError):
             raise
         reason = f"Triton cannot build or load its kernels here ({_cause(error)})"
-        note(TOPIC, reason)
-        warn_once(f"{reason}. Packed layers run on plain torch, which is slower.")
+        if not latest_note(TOPIC):  # the other kernels will fail alike
+            note(TOPIC, reason)
+            warn_once(f"{reason}. Packed layers run on plain torch, which is slower.")
         raise Unavailable(reason) from error
 
 
 def _cause(error: BaseException) -> str:
-    """A compiler's message is long, and differs from kernel to kernel. Its line of substance is the same for all."""
+    """The line of substance in a compiler's long message."""
     while error.__cause__ is not None:
         error = error.__cause__
     lines = [line.strip() for line in str(error).strip().splitlines()]
     line = next((line for line in lines if line.startswith("ptxas fatal")), lines[0] if lines else "")
-    if command := getattr(error, "cmd", None):  # it holds the names of temporary files
+    if command := getattr(error, "cmd", None):  # the message would quote all of it
         line = f"{command[0]} failed"
     return f"{type(error).__name__}: {line}"

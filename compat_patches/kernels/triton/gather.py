@@ -17,7 +17,6 @@ from .jit.gather import gather_kernel
 from .launcher import CompiledKernel, allocator, device_for
 from .memory import is_readable, readable
 
-_BLOCK_K = 256
 _MOST_SCATTERED_ROWS = 8  # so few fill the card only if each is spread over many programs
 _MOST_SHARED_BYTES = 64 << 10
 
@@ -78,4 +77,4 @@ def gather_constexprs(width: int, dtype: torch.dtype, gpu: GpuInfo) -> list[dict
     block = max(power_of_two(width), 2048)  # within one warp, Triton would shuffle registers instead
     whole_row = gpu.triton >= (3, 5) and block * dtype.itemsize <= _MOST_SHARED_BYTES
     many = variant(block, min(block // 512, 16), True) if whole_row else variant(4096, 8, False)
-    return [variant(_BLOCK_K, 4, False), many]
+    return [variant(1024, 8, False), many]

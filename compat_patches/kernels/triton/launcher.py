@@ -6,6 +6,7 @@ compiled variants. Where a test covers Triton's private C launcher, we call that
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import math
 import sys
@@ -118,9 +119,8 @@ class Device:
         with self.current():
             # On Python 3.11.7, threads that parse at once can fail with "AST constructor recursion depth mismatch".
             if hasattr(triton, "AsyncCompileMode") and sys.version_info >= (3, 12, 3) and len(pending) > 1:
-                with ThreadPoolExecutor(len(pending)) as pool, triton.AsyncCompileMode(pool):
-                    for kernel in pending:
-                        kernel.compile()
+                # After a failure Triton leaves that mode on, in a context variable. So it gets a context to spoil.
+                contextvars.copy_context().run(_compile_side_by_side, pending)
             for kernel in pending:
                 kernel.load(self.gpu)
 
@@ -152,6 +152,12 @@ class Device:
 
 
 device_for = functools.cache(Device)
+
+
+def _compile_side_by_side(kernels: Sequence[CompiledKernel]) -> None:
+    with ThreadPoolExecutor(len(kernels)) as pool, triton.AsyncCompileMode(pool):
+        for kernel in kernels:
+            kernel.compile()
 
 
 def _stream_getter(gpu: GpuInfo) -> Callable[[int], int]:

@@ -101,7 +101,7 @@ class Tiling:
         """A thread takes a run of 32 inputs, and eight columns."""
         if self._longest_run(act_order) < 32:
             return ()
-        return (Tile(1, 128, 256, warps=4, stages=1, resident=7, shortest=256, unpacking=11),)
+        return (Tile(1, 128, 256, warps=4, stages=1, resident=7, shortest=256, unpacking=15),)
 
     def _register_tiles(self, act_order: bool, gpu: GpuInfo) -> tuple[Tile, ...]:
         bits, adjacent = self.layout.bits, self._narrow_adjacent

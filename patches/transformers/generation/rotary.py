@@ -12,12 +12,17 @@ from torch import Tensor, nn
 from compat_patches.passes.model_state import plain_settings
 from compat_patches.passes.supervisor import Supervisor, Uncapturable
 
+from ..rotary_inputs import move_tables
+
 
 class SharedRotary:
     """Stands for a set of equal modules. Before transformers 4.48, each layer of many families has its own."""
 
     def __init__(self, module: Any, supervisor: Supervisor) -> None:
         self.modules, self._supervisor = [module], supervisor
+        # A module that the prompt has not run may still have a table on the host, and a graph cannot fetch that.
+        if (buffer := next(module.buffers(), None)) is not None:
+            move_tables(module, buffer.device)
         self._signature = inspect.signature(module.forward)
         self._results: dict[tuple[Any, ...], tuple[Any, Any]] = {}
         self.runs_eagerly = False  # dynamic scaling and LongRoPE choose their frequencies by the length
