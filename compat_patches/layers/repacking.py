@@ -69,12 +69,16 @@ class Repacking(PackedModule):
     def _load_from_state_dict(
         self, state_dict: dict[str, Tensor], prefix: str, metadata: Any, strict: bool, missing: list[str], *others: Any
     ) -> None:
+        """Translates only what is given, which is nothing when an adapter is loaded."""
         if self.records is not None:
-            stored, device = self._as_stored(), self._held(None).device
-            missing += [prefix + name for name in stored if strict and prefix + name not in state_dict]
-            given = {name: state_dict.pop(prefix + name, tensor) for name, tensor in stored.items()}
-            self.storage.check(given)
-            weight = self.storage.read({name: tensor.to(device) for name, tensor in given.items()})
+            weight, specs = self._held(None), self.storage.specs()
+            names = [name for name, spec in specs.items() if not spec.optional or weight.g_idx is not None]
+            keys = {name: prefix + name for name in (*names, *self.records)}
+            missing += [key for key in keys.values() if strict and key not in state_dict]
+            if given := {name: state_dict.pop(key) for name, key in keys.items() if key in state_dict}:
+                self.storage.check(given)
+                tensors = given if len(given) == len(keys) else {**self._as_stored(), **given}
+                weight = self.storage.read({name: tensor.to(weight.device) for name, tensor in tensors.items()})
             repacked = Storage(self.layout).write(weight)
             state_dict.update({prefix + name: tensor.contiguous() for name, tensor in repacked.items()})
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *others)

@@ -69,6 +69,7 @@ def test_experts_load_and_copies_and_state_dicts_give_the_same(kind, tmp_path):
     for buffer in [buffer for name, buffer in emptied.named_buffers() if name.endswith(("qweight", "scales"))]:
         buffer.zero_()
     emptied.load_state_dict(model.state_dict())
+    assert set(emptied.load_state_dict({}, strict=False).missing_keys) == model.state_dict().keys()
     for duplicate in (emptied, pickle.loads(pickle.dumps(model))):
         assert torch.equal(logits(duplicate), logits(model))
 
