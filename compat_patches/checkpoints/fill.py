@@ -48,9 +48,9 @@ def copy_together(tensors: Sequence[Tensor], device: torch.device) -> list[Tenso
     ]
     if sources[0].is_cpu:
         size = ceil_div(len(sources), _THREADS)
-        shares = [slice(first, first + size) for first in range(0, len(sources), size)]
+        firsts = range(0, len(sources), size)
         with ThreadPoolExecutor(_THREADS) as pool:
-            list(pool.map(lambda share: _copy(copies[share], sources[share]), shares))
+            list(pool.map(lambda first: _copy(copies[first : first + size], sources[first : first + size]), firsts))
     else:  # on the caller's stream, which may still be computing the sources
         _copy(copies, sources)
     copy_of = dict(zip(map(id, sources), copies))

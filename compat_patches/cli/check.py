@@ -47,7 +47,7 @@ def render(report: dict[str, Any]) -> str:
 
 def _describe_layers(kind: dict[str, Any]) -> str:
     groups = "one group for each output" if kind["group_size"] == -1 else f"groups of {kind['group_size']}"
-    return f"{kind['count']} of {kind['bits']:g} bits, {groups}" + ", act-order" * kind["act_order"]
+    return f"{kind['count']} of {kind['bits']:g} bits, {groups}{', act-order' if kind['act_order'] else ''}"
 
 
 def _describe_memory(needed: int | None, gpus: list[dict[str, Any]]) -> list[str]:

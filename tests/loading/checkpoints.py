@@ -31,6 +31,14 @@ class Checkpoint(NamedTuple):
         assert_logits(logits(model), self.expected, "the loaded model", limit)
         return model
 
+    def check_saving(self, model, folder):
+        model.save_pretrained(folder)
+        saved = Checkpoint(folder, self.expected)
+        written = saved.tensors()
+        for key, tensor in self.tensors().items():
+            assert torch.equal(written[key], tensor), key
+        saved.check()
+
     def tensors(self):
         files = sorted(self.folder.glob("*.safetensors"))
         return {key: tensor.clone() for file in files for key, tensor in load_file(file).items()}

@@ -10,7 +10,7 @@ import transformers
 from compat_patches.kernels.triton.moe import MoeKernel
 from compat_patches.patches.probes.tiny import TOKENS, logits, tiny_model
 
-from .checkpoints import DEVICE, Checkpoint, make
+from .checkpoints import DEVICE, make
 
 _DEEPSEEK = {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
 _LATENT = {"q_lora_rank": 32, "kv_lora_rank": 32, "qk_rope_head_dim": 32, "qk_nope_head_dim": 32, "v_head_dim": 32}
@@ -41,12 +41,7 @@ def test_a_family_loads_generates_and_saves_what_it_read(family, method, tmp_pat
     prompt = TOKENS[:1, :6].to(DEVICE)
     assert model.generate(prompt, max_new_tokens=2, min_new_tokens=2, do_sample=False).shape == (1, 8)
 
-    model.save_pretrained(tmp_path / "saved")
-    saved = Checkpoint(tmp_path / "saved", checkpoint.expected)
-    written = saved.tensors()
-    for key, tensor in checkpoint.tensors().items():
-        assert torch.equal(written[key], tensor), key
-    saved.check()
+    checkpoint.check_saving(model, tmp_path / "saved")
 
 
 def test_a_packed_router(method, tmp_path):

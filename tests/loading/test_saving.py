@@ -6,7 +6,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-import torch
 import transformers
 
 from tests.writers import compressed_tensors, gptq, hqq
@@ -100,9 +99,4 @@ def test_an_offloaded_model_runs_and_saves(writer, tmp_path):
     places = dict.fromkeys(("model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"), DEVICE)
     places |= {"model.layers.0": "disk", "model.layers.1": "cpu"}
     model = checkpoint.check(device_map=places, offload_folder=tmp_path / "offload")
-    model.save_pretrained(tmp_path / "saved")
-    saved = Checkpoint(tmp_path / "saved", checkpoint.expected)
-    written = saved.tensors()
-    for key, tensor in checkpoint.tensors().items():
-        assert torch.equal(written[key], tensor), key
-    saved.check()
+    checkpoint.check_saving(model, tmp_path / "saved")
