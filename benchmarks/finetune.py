@@ -20,20 +20,19 @@ import compat_patches  # noqa: F401
 from .real_shapes import MODELS, write_checkpoint
 from .timing import machine, wall_seconds
 
-RANK = 16
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 
 
 class Training:
     """An MoE model gets adapters on its attention only, and any other on every linear layer."""
 
-    def __init__(self, folder: Path, is_dense: bool, device: str) -> None:
+    def __init__(self, folder: Path, is_dense: bool, rank: int) -> None:
         before = torch.cuda.memory_allocated()
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder, torch_dtype=torch.float16, device_map=device)
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, torch_dtype=torch.float16, device_map="cuda")
         model = model.dequantize() if is_dense else model
         model.gradient_checkpointing_enable({"use_reentrant": False})
         targets = ATTENTION if hasattr(model.config, "num_experts") else "all-linear"
-        self.model = peft.get_peft_model(model, peft.LoraConfig(r=RANK, target_modules=targets)).train()
+        self.model = peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules=targets)).train()
         self.optimizer = torch.optim.AdamW([p for p in self.model.parameters() if p.requires_grad], 1e-5)
         self.step(64)  # which compiles the kernels, and gives the optimizer its state
         gc.collect()
@@ -76,6 +75,7 @@ def main() -> None:
     parser.add_argument("model", nargs="?", choices=MODELS, default="Llama-3-8B")
     parser.add_argument("--method", choices=["awq", "gptq"], default="awq")
     parser.add_argument("--layers", type=int, help="fewer than the model has")
+    parser.add_argument("--rank", type=int, default=8, help="of the adapter. 8 is PEFT's default")
     parser.add_argument("--tokens", type=int, nargs="+", default=[512, 4096], help="in the one sequence of a step")
     parser.add_argument("--steps", type=int, default=7, help="of which the median counts")
     parser.add_argument("--profile", action="store_true", help="also say where the shortest step's time goes")
@@ -85,11 +85,15 @@ def main() -> None:
     layers = options.layers or MODELS[options.model]["num_hidden_layers"]
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(Path(folder), options.model, options.method, num_hidden_layers=layers)
-        packed, dense = (Training(Path(folder), is_dense, "cuda") for is_dense in (False, True))
+        packed, dense = (Training(Path(folder), is_dense, options.rank) for is_dense in (False, True))
     print(f"{machine()}, transformers {transformers.__version__}, PEFT {peft.__version__}\n")
     print(f"| Model | Tokens | 4 bits, tokens/s | fp16 | Ratio | Peak, 4 bits | Peak, fp16 |\n{'|---' * 7}|")
+    model = f"{options.model}, {layers} layers, rank {options.rank}"
     for length in options.tokens:
-        print(f"| {options.model}, {layers} layers | {compare(packed, dense, length, options.steps)} |", flush=True)
+        print(
+            f"| {model} | {compare(packed, dense, length, options.steps)} |",
+            flush=True,
+        )
     if options.profile:
         for name, training in (("4 bits", packed), ("fp16", dense)):
             print(f"\n{name}")

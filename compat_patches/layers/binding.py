@@ -40,6 +40,7 @@ class Binding(Transient):
         self.snapshot = Snapshot([layer], tensor_slots(layer))
         self.declined = ""  # why the fastest back end did not take the last call
         self.last_launch: tuple[tuple[Any, ...], CachedLaunch] | None = None  # with the kind of input that it takes
+        self.training_launch: tuple[tuple[Any, ...], LinearKernel, CachedLaunch | None] | None = None  # likewise
         self._kernels: dict[torch.dtype, tuple[LinearKernel, str]] = {}
 
     def is_current(self) -> bool:

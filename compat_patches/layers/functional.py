@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,20 +14,13 @@ from ..formats import FORMATS, PackedWeight
 from ..kernels import LinearKernel, WeightSpec, choose_kernel
 from .tracing import is_eager
 
-KernelFor = Callable[[torch.dtype], LinearKernel]
 
-
-def quantized_linear(x: Tensor, weight: PackedWeight, kernel_for: KernelFor | None = None) -> Tensor:
-    """x @ weight + bias in the dtype of x. Gradients flow to x and to the bias.
-
-    A layer whose tensors stay where they are passes its binding's `kernel_for`, which makes a training step cheaper.
-    """
+def quantized_linear(x: Tensor, weight: PackedWeight) -> Tensor:
+    """x @ weight + bias in the dtype of x. Gradients flow to x and to the bias."""
     if isinstance(x, Proxy):
         return x.tracer.create_proxy("call_function", _flat_linear, (x, *_flatten(weight)), {})
-    if _is_autocast(x):  # upstream's layers return the input's dtype here, and models are written to expect that
-        return quantized_linear(x.to(_autocast_dtype()), weight, kernel_for).float()
-    if kernel_for is not None:
-        return _ResidentLinear.apply(x, weight.bias, weight, kernel_for(x.dtype))  # type: ignore[no-any-return,no-untyped-call]
+    if is_autocast(x):  # upstream's layers return the input's dtype here, and models are written to expect that
+        return quantized_linear(x.to(_autocast_dtype()), weight).float()
     if _needs_autograd(x, weight):
         return _Linear.apply(x, *_flatten(weight))  # type: ignore[no-any-return,no-untyped-call]
     if type(x) is Tensor and is_eager(x):
@@ -41,14 +34,14 @@ def dense_weight(weight: PackedWeight, dtype: torch.dtype) -> Tensor:
 
 
 def needs_autograd_or_autocast(x: Tensor, weight: PackedWeight) -> bool:
-    return _needs_autograd(x, weight) or _is_autocast(x)
+    return _needs_autograd(x, weight) or is_autocast(x)
 
 
 def _needs_autograd(x: Tensor, weight: PackedWeight) -> bool:
     return torch.is_grad_enabled() and (x.requires_grad or (weight.bias is not None and weight.bias.requires_grad))
 
 
-def _is_autocast(x: Tensor) -> bool:
+def is_autocast(x: Tensor) -> bool:
     return x.dtype is torch.float32 and x.is_cuda and torch.is_autocast_enabled()
 
 
@@ -61,33 +54,6 @@ def _autocast_dtype() -> torch.dtype:
 def _kernel(weight: PackedWeight, dtype: torch.dtype) -> LinearKernel:
     """With no layer to hold a binding, each call checks its weight."""
     return choose_kernel(WeightSpec.of(weight), dtype, active.kernels).kernel
-
-
-class _ResidentLinear(torch.autograd.Function):
-    """Saves neither the input nor a dense weight: the backward pass unpacks again.
-
-    The weight is frozen and outlives the step, so it need not go through `save_for_backward`, where activation
-    checkpointing would run a Python hook for each of its tensors.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Tensor | None, weight: PackedWeight, kernel: LinearKernel) -> Tensor:
-        ctx.weight, ctx.kernel = weight, kernel
-        return kernel.matmul(x, weight)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *_gradients(ctx, grad, lambda: ctx.kernel.dequantize(ctx.weight)), None, None
-
-
-def _gradients(ctx: Any, grad: Tensor, expand: Callable[[], Tensor]) -> tuple[Tensor | None, Tensor | None]:
-    """Of the input and of the bias."""
-    grad_x = grad_bias = None
-    if ctx.needs_input_grad[0]:
-        grad_x = torch.nn.functional.linear(grad, expand())
-    if ctx.needs_input_grad[1]:
-        grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0, dtype=torch.promote_types(grad.dtype, torch.float32))
-    return grad_x, grad_bias
 
 
 # An operator takes only tensors and plain values, so a weight is taken apart here, and only here.
@@ -117,7 +83,7 @@ def _flat_linear(x: Tensor, *flat: Any) -> Tensor:
 
 
 class _Linear(torch.autograd.Function):
-    """`_ResidentLinear` for a call that is traced, or a weight that is only lent for the call."""
+    """Saves neither the input nor a dense weight: the backward pass unpacks again."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, *flat: Any) -> Tensor:
@@ -127,8 +93,13 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        flat = (None, *ctx.saved_tensors, ctx.format, ctx.sizes)
-        return *_gradients(ctx, grad, lambda: _ops.dequantize(grad.dtype, *flat)), *[None] * 6
+        grad_x = grad_bias = None
+        if ctx.needs_input_grad[0]:
+            dense = _ops.dequantize(grad.dtype, None, *ctx.saved_tensors, ctx.format, ctx.sizes)
+            grad_x = torch.nn.functional.linear(grad, dense)
+        if ctx.needs_input_grad[1]:
+            grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0, dtype=torch.promote_types(grad.dtype, torch.float32))
+        return grad_x, grad_bias, *[None] * 6
 
 
 # As custom operators, the kernels are opaque to torch.compile, and its graphs stay whole.

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from ..formats import Layout, PackedWeight
-from .binding import BINDING, Binding, bind, note_reload, packed_forward
-from .functional import dense_weight, quantized_linear
+from .binding import note_reload, packed_forward
+from .functional import dense_weight
 from .lazy_weight import LazyWeight, ReadOnlyWeight
 from .reordering import Reordering
-from .tracing import is_compiling, is_eager, is_jit_tracing
+from .tracing import is_compiling, is_jit_tracing
+from .training import training_forward
 
 
 class PackedModule(nn.Module):
@@ -112,19 +113,13 @@ class QuantizedLinear(Reordering, PackedModule, nn.Linear):  # type: ignore[over
     def forward(self, x: Tensor) -> Tensor:
         if self.awaits_reordering:
             self.reorder_before(x)
-        # A short training step is bound by the host too.
-        if type(x) is Tensor and x.requires_grad and is_eager(x) and self._is_resident():
-            weight = QuantizedLinear.packed_weight(self)
-            return quantized_linear(x, weight, self._current_binding(weight).kernel)
+        if type(x) is Tensor and x.requires_grad and not is_compiling() and self._is_frozen_in_place():
+            return training_forward(self, x, QuantizedLinear.packed_weight(self))
         return packed_forward(self, x, QuantizedLinear.packed_weight)  # type: ignore[return-value]
 
-    def _is_resident(self) -> bool:
-        """False where FSDP or offloading lends the layer its tensors."""
-        return "qweight" in self._buffers and not getattr(self.__dict__.get("_hf_hook"), "offload", False)
-
-    def _current_binding(self, weight: PackedWeight) -> Binding:
-        binding: Binding | None = self.__dict__.get(BINDING)
-        return binding if binding is not None and binding.is_current() else bind(self, weight)
+    def _is_frozen_in_place(self) -> bool:
+        """False where the bias is trained, and where FSDP or offloading lends the layer its tensors."""
+        return not self._parameters and not getattr(self.__dict__.get("_hf_hook"), "offload", False)
 
     def extra_repr(self) -> str:
         layout = self.layout

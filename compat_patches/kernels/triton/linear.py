@@ -30,23 +30,26 @@ class TritonKernel(LinearKernel):
         constants = constexprs.for_dequantize(self._tiling, spec.act_order, self._device.gpu)
         self._dequantize = CompiledKernel(dequantize_kernel, (dtype, *spec.dtypes[:4]), constants)
         self._device.load([*self._plan.kernels.values(), self._dequantize])
+        (k, n), tiling = spec.layout.shape, self._tiling
+        self._dense_shape = (n, k) if tiling.expands_transposed else (k, n)
+        self._dense_grid = (tiling.column_tiles(DEQUANTIZE_TILE), ceil_div(k, DEQUANTIZE_TILE.block_k), 1)
+        self._dense_sizes = (n, k, spec.layout.groups, tiling.period)
 
     def matmul(self, x: Tensor, weight: PackedWeight, keep_scratch: bool = True) -> Tensor:
         launch = self._launch_for(x)
         if launch is None:
+            if self._is_plain_product(x):
+                return x @ self.dequantize(weight)
             return expand_and_multiply(x, weight, lambda: self.dequantize(weight))
         out = x.new_empty((*x.shape[:-1], self._plan.width))
         self._plan.run(launch, readable(x), out, self._operands(weight), keep_scratch)
         return out
 
     def dequantize(self, weight: PackedWeight) -> Tensor:
-        layout, tiling = self._spec.layout, self._tiling
-        k, n = layout.shape
-        dense = weight.qweight.new_empty((n, k) if tiling.expands_transposed else (k, n), dtype=self._dtype)
-        grid = (tiling.column_tiles(DEQUANTIZE_TILE), ceil_div(k, DEQUANTIZE_TILE.block_k), 1)
-        sizes = (n, k, layout.groups, tiling.period)
-        self._device.launch(self._dequantize, grid, (dense, *self._operands(weight)[:4]), sizes)
-        return dense.T if tiling.expands_transposed else dense
+        dense = weight.qweight.new_empty(self._dense_shape, dtype=self._dtype)
+        tensors = (dense, *map(readable, operands(weight, self._spec.act_order)[:4]))
+        self._device.launch(self._dequantize, self._dense_grid, tensors, self._dense_sizes)
+        return dense.T if self._tiling.expands_transposed else dense
 
     def cached_launch(self, like: Tensor, weight: PackedWeight) -> CachedLaunch | None:
         """It is tied to the current stream and its scratch memory, so it refuses another stream and a capture."""
@@ -80,6 +83,13 @@ class TritonKernel(LinearKernel):
         if x.shape[-1:] != (self._spec.layout.in_features,) or x.device != self._spec.device:
             return None
         return self._plan.for_rows(math.prod(x.shape[:-1]))
+
+    def _is_plain_product(self, x: Tensor) -> bool:
+        """Whether one call of torch does all that `expand_and_multiply` does in eight."""
+        spec = self._spec
+        fits = x.shape[-1:] == (spec.layout.in_features,) and x.device == spec.device and x.dtype == self._dtype
+        is_watched = torch.is_grad_enabled() or torch._C._is_any_autocast_enabled()
+        return fits and x.is_contiguous() and not (spec.has_bias or is_watched)
 
     def _operands(self, weight: PackedWeight) -> tuple[Tensor, ...]:
         return tuple(map(readable, operands(weight, self._spec.act_order)))
