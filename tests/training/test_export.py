@@ -4,13 +4,13 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from compat_patches.passes import dequantize
 from compat_patches.patches.probes.tiny import TOKENS
 from tests.processes import run_python
 
-from .twins import adapted, assert_same, logits
+from .twins import adapted, assert_same, logits, write_twins
 
 MODELS = [
     ("awq", "llama"),
@@ -96,3 +96,14 @@ def test_with_the_patch_off_it_is_not_implemented(twins, patches):
     patches(COMPAT_PATCHES_DISABLE="transformers.dequantize")
     with pytest.raises(NotImplementedError):
         model.dequantize()
+
+
+def test_the_scales_of_an_activation_go_into_the_next_weight(tmp_path):
+    pair, scales = write_twins(tmp_path, "awq", "gpt2"), (torch.rand(256) + 0.5).half()
+    file, dense = tmp_path / "packed/model.safetensors", pair.dense()
+    tensors = {key: tensor.clone() for key, tensor in load_file(file).items()}
+    save_file({**tensors, "transformer.h.0.mlp.act.scales": scales}, file, {"format": "pt"})
+    dense.transformer.h[0].mlp.c_proj.weight.data /= scales[:, None]
+    model = pair.packed().dequantize()
+    assert structure(model) == structure(dense)
+    assert_same(logits(model), logits(dense))
