@@ -10,8 +10,9 @@ import torch
 from compat_patches.patches._shared import moved_names
 from tests.patches.libraries import upstream
 
-# Compiled extensions, and what only the evaluation scripts and the image helpers use.
-OPTIONAL = ("autogptq_", "exllama", "cQIGen", "intel_ext", "lm_eval", "evaluate", "scipy", "requests", "PIL", "torchvision")
+EXTENSIONS = ("autogptq_", "exllama", "cQIGen", "intel_extension")
+FOR_EVALUATION_AND_IMAGES = ("lm_eval", "evaluate", "scipy", "requests", "PIL", "torchvision")
+OPTIONAL = (*EXTENSIONS, *FOR_EVALUATION_AND_IMAGES)
 
 
 def modules_of(library):
