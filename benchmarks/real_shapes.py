@@ -27,6 +27,17 @@ MODELS = {
         "head_dim": 128,
         "max_position_embeddings": 131072,
     },
+    "Qwen2.5-0.5B": {
+        "model_type": "qwen2",
+        "vocab_size": 151936,
+        "hidden_size": 896,
+        "intermediate_size": 4864,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 14,
+        "num_key_value_heads": 2,
+        "head_dim": 64,
+        "tie_word_embeddings": True,
+    },
     "Qwen3-4B": {
         **_QWEN3,
         "model_type": "qwen3",
@@ -84,9 +95,11 @@ def _decoder_layer(sizes: dict, method: str) -> dict[str, Tensor]:
         linears[f"{mlp}.down_proj"] = inner, hidden
 
     norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
-    if sizes["model_type"] != "llama":
+    if sizes["model_type"].startswith("qwen3"):
         norms |= {"self_attn.q_norm": width, "self_attn.k_norm": width}
     tensors = {f"{name}.weight": torch.ones(size).half() for name, size in norms.items()}
+    if sizes["model_type"] == "qwen2":
+        tensors |= {f"self_attn.{name}_proj.bias": _dense(shapes[name][1], 1)[0] for name in "qkv"}
     tensors |= {"mlp.gate.weight": _dense(hidden, experts)} if experts else {}
     for name, shape in linears.items():
         tensors |= {f"{name}.{part}": tensor for part, tensor in _linear(*shape, method).items()}

@@ -39,8 +39,6 @@ def outputs_per_block() -> int:
 class CpuBlocks(Layout):
     """Mixed into the format that it reorders."""
 
-    supported_bits: ClassVar[tuple[int, ...]] = (4,)
-
     def tensor_specs(self) -> dict[str, TensorSpec]:
         (k, n), block = self.shape, outputs_per_block()
         return {
@@ -60,6 +58,7 @@ class CpuBlocks(Layout):
         low, high = codes.to(torch.uint8).reshape(len(codes), -1, 2, outputs_per_block() // 2).unbind(2)
         return torch.add(low, high, alpha=16).transpose(0, 1).contiguous()
 
+    # The original format's shortcuts do not apply to these bytes.
     masked_codes, scale_inputs, arrange_sums = Layout.masked_codes, Layout.scale_inputs, Layout.arrange_sums
 
 
@@ -78,7 +77,9 @@ class CpuFloatZerosLayout(CpuBlocks, FloatZerosLayout):
     tensor_names: ClassVar = {**FloatZerosLayout.tensor_names, "g_idx": "input_order"}
 
 
-CPU_LAYOUTS = {each.reorders: each for each in (CpuAwqLayout, CpuGptqLayout, CpuFloatZerosLayout)}
+CPU_LAYOUTS: dict[type[Layout], type[Layout]] = {
+    each.reorders: each for each in (CpuAwqLayout, CpuGptqLayout, CpuFloatZerosLayout)
+}
 
 
 def to_blocks(weight: PackedWeight) -> PackedWeight:

@@ -72,7 +72,7 @@ class GptqLayout(Layout):
         words, ones = qweight[start * self.bits // 32 : stop * self.bits // 32], 2**self.bits - 1
         fields = words[:, None] & (ones << shifts(32 // self.bits, self.bits, words))[:, None]
         torch.bitwise_and(words >> 32 - self.bits, ones, out=fields[:, -1])
-        return fields.flatten(0, 1)
+        return torch.flatten(fields, 0, 1)
 
     def scale_inputs(self, x: Tensor) -> Tensor:
         if self.bits == 3:

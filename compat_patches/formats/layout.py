@@ -72,7 +72,7 @@ class Layout(ABC):
     def pack_zeros(self, zeros: Tensor) -> Tensor: ...
 
     def masked_codes(self, qweight: Tensor, start: int, stop: int) -> Tensor:
-        """`unpack_codes`, or less work: a format may leave each code where it is in its word, and the outputs unordered.
+        """`unpack_codes` with less work: each code may stay where it is in its word, and the outputs out of order.
 
         The next two make up for that:  x @ codes == arrange_sums(scale_inputs(x) @ masked_codes)
         """

@@ -91,8 +91,8 @@ class PackedWeight(NamedTuple):
         return highest > 0  # checkpoints without act-order sometimes store all zeros, as a placeholder
 
     def group_index(self) -> Tensor:
-        groups = self._group_of_each_row()
-        return groups if self.input_order is None else groups[self.input_order.argsort()]
+        groups, order = self._group_of_each_row(), self.input_order
+        return groups if order is None else groups.index_select(0, order.argsort())
 
     def _group_of_each_row(self) -> Tensor:
         if self.g_idx is not None and self.is_act_order():
