@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import copy
 import os
 import statistics
 import tempfile
@@ -49,8 +48,8 @@ def steps(model: nn.Module, tokens: Tensor) -> Iterator[Step]:
 
 def compare(folder: Path, dtype: torch.dtype, new_tokens: int) -> list[str]:
     """The two models take turns, so that whatever else the machine does slows both."""
-    ours = transformers.AutoModelForCausalLM.from_pretrained(folder, torch_dtype=dtype)
-    dense = copy.deepcopy(ours).float().dequantize()
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    ours, dense = load(folder, torch_dtype=dtype), load(folder, torch_dtype=torch.float32).dequantize()
     tokens = torch.randint(ours.config.vocab_size, (1, PROMPT_TOKENS + new_tokens))
     with torch.no_grad():
         (first, _), _, *pairs = zip(steps(ours, tokens), steps(dense, tokens))
