@@ -11,6 +11,7 @@ _SOURCE = "https://github.com/AutoGPTQ/AutoGPTQ/blob/v0.7.1/auto_gptq"
 _MODEL_SOURCE = f"{_SOURCE}/modeling/_base.py"
 _MODEL, _SOLVER = "auto_gptq.modeling._base", "auto_gptq.quantization.gptq"
 _STANDARD_LAYOUT = ("cuda_old", "cuda", "triton", "tritonv2", "exllama", "exllamav2")
+_ONLY_NAMES_THE_LAYER = "If the activations are not finite, it only names the layer."
 
 PATCHES = (
     Patch(
@@ -76,6 +77,25 @@ PATCHES = (
             "float division by zero",
         ),
         clues=("in quantize", ".quantize("),
+    ),
+    Patch(
+        id="auto-gptq.damping",
+        symptom="LinAlgError: linalg.cholesky: The factorization could not be completed",
+        cause="A layer's Hessian is near singular, or its inputs are not finite. The solver gives up at once, and does "
+        "not say where.",
+        upstream=f"{_SOURCE}/quantization/gptq.py",
+        fixes={_MODEL: "damping:in_model", _SOLVER: "damping:in_solver"},
+        probe=".probes.gptq_scripts:damping",
+        errors=("cholesky: The factorization could not be completed",),
+        caveats=(("cholesky: The factorization could not be completed", _ONLY_NAMES_THE_LAYER),),
+    ),
+    Patch(
+        id="auto-gptq.zero-points",
+        symptom="A model that was quantized with `sym=False` is silently wrong, most of all at 2 or 3 bits.",
+        cause="A zero point of 0 is packed as -1, which overwrites the others in its word." + CHANGES_OUTPUT,
+        upstream=f"{_SOURCE}/nn_modules/qlinear/qlinear_cuda_old.py",
+        fixes=_back_ends("zero_points:install", "cuda_old", "cuda", "triton", "tritonv2", "exllama"),
+        probe=".probes.gptq_scripts:zero_points",
     ),
     Patch(
         id="auto-gptq.new-models",
@@ -159,6 +179,6 @@ PATCHES = (
             "auto_gptq.modeling._utils": "fast_kernel:set_up_without_extension",
         },
         probe=".probes.auto_gptq:fast_kernel",
-        errors=("CUDA extension not installed",),
+        warnings=("CUDA extension not installed",),
     ),
 )
