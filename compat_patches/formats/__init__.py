@@ -26,7 +26,6 @@ __all__ = [
     "Unpacked",
 ]
 
-FORMATS: dict[str, type[Layout]] = {
-    each.name: each
-    for each in (AwqLayout, GptqLayout, FloatZerosLayout, HqqLayout, SortedGptqLayout, *CPU_LAYOUTS.values())
-}
+_AS_LOADED: tuple[type[Layout], ...] = (AwqLayout, GptqLayout, FloatZerosLayout, HqqLayout)
+_REORDERED: tuple[type[Layout], ...] = (SortedGptqLayout, *CPU_LAYOUTS.values())
+FORMATS = {each.name: each for each in _AS_LOADED + _REORDERED}
