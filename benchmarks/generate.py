@@ -198,7 +198,7 @@ def plot(figures: dict[str, float], file: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=JOBS, help="all together need 75 GB on the GPU, and 50 on disk")
+    parser.add_argument("--only", nargs="+", choices=JOBS, help="all together need an 80 GB GPU, and 50 GB on disk")
     parser.add_argument("--plot", type=Path, help="draws the README's plot into this file")
     options = parser.parse_args()
     names = options.only or [name for name in JOBS if name != "autoawq" or installed("awq")]

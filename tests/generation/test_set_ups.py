@@ -86,8 +86,6 @@ def test_a_model_split_over_two_gpus(tmp_path, family, route):
 def test_a_static_cache_is_compiled(model):
     from torch._dynamo.utils import counters
 
-    if torch.cuda.get_device_properties(0).major != torch.cuda.get_device_capability()[0]:
-        pytest.skip("the compiler would take this card for another")
     before = counters["stats"]["unique_graphs"]
     out = generate(model, cache_implementation="static")
     assert counters["stats"]["unique_graphs"] > before

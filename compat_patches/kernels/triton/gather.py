@@ -12,12 +12,12 @@ from torch import Tensor
 from ...formats.bit_fields import ceil_div
 from ..device import GpuInfo
 from ..interface import CachedLaunch
-from .constexprs import launch_options, power_of_two
+from .constexprs import power_of_two
 from .jit.gather import gather_kernel
 from .launcher import CompiledKernel, allocator, device_for
 from .memory import is_readable, readable
 
-_MOST_SCATTERED_ROWS = 8  # so few fill the card only if each is spread over many programs
+_MOST_SCATTERED_ROWS = 32  # so few fill the card only if each is spread over many programs
 _MOST_SHARED_BYTES = 64 << 10
 
 
@@ -52,6 +52,8 @@ class Gather:
             address = x.data_ptr()
             if address % 16 or not x.is_contiguous() or not is_current() or stream_of(index) != stream:
                 return None
+            if stream and torch.cuda.is_current_stream_capturing():  # the matmul would refuse, after a wasted launch
+                return None
             out = new_output()
             run(address, out.data_ptr())
             return out
@@ -72,9 +74,10 @@ def gather_constexprs(width: int, dtype: torch.dtype, gpu: GpuInfo) -> list[dict
 
     def variant(block_k: int, warps: int, whole_row: bool) -> dict[str, Any]:
         own = {"K_ALIGN": math.gcd(width, 8), "BLOCK_K": block_k, "WHOLE_ROW": whole_row}
-        return {**own, **launch_options(warps, gpu.has_pdl)}
+        # It lets the matmul begin early, but must not begin early itself: the matmul would then spread unevenly.
+        return {**own, "USE_PDL": gpu.has_pdl, "num_warps": warps, "num_stages": 1}
 
     block = max(power_of_two(width), 2048)  # within one warp, Triton would shuffle registers instead
     whole_row = gpu.triton >= (3, 5) and block * dtype.itemsize <= _MOST_SHARED_BYTES
     many = variant(block, min(block // 512, 16), True) if whole_row else variant(4096, 8, False)
-    return [variant(1024, 8, False), many]
+    return [variant(512, 8, False), many]
