@@ -31,7 +31,7 @@ def training_forward(layer: nn.Module, x: Tensor, weight: PackedWeight) -> Tenso
         kernel = binding.kernel(x.dtype)
         is_worth_keeping = x.dim() > 2  # an expert's input is a matrix whose height keeps changing
         last = binding.training_launch = key, kernel, kernel.cached_launch(x, weight) if is_worth_keeping else None
-    return _apply(x, weight, last[1], last[2])  # type: ignore[no-any-return]
+    return _apply(x, weight, last[1], last[2])  # type: ignore[no-any-return,no-untyped-call]
 
 
 class _FrozenLinear(torch.autograd.Function):
@@ -52,4 +52,4 @@ class _FrozenLinear(torch.autograd.Function):
 
 
 # `Function.apply` wraps this in Python that only functorch needs.
-_apply = super(torch.autograd.Function, _FrozenLinear).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, _FrozenLinear).apply

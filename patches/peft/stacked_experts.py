@@ -139,7 +139,8 @@ def _spare_experts(model: Any, config: Any) -> None:
     from peft.tuners.tuners_utils import _maybe_include_all_linear_layers
 
     experts = {path for stack in _stacks(model) for path, _ in stack.layers()}
-    config.target_modules = set(_maybe_include_all_linear_layers(config, model).target_modules) - experts
+    expanded: Any = _maybe_include_all_linear_layers(config, model)
+    config.target_modules = set(expanded.target_modules) - experts
 
 
 def _pattern(stack: _Stack) -> str:

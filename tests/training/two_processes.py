@@ -163,7 +163,8 @@ def trainer_with_fsdp(pair):
         "cpu_ram_efficient_loading": True,
         "state_dict_type": "FULL_STATE_DICT",
     }
-    as_launched = {"ACCELERATE_USE_FSDP": "true", "FSDP_CPU_RAM_EFFICIENT_LOADING": "true"}
+    as_launched = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2", "FSDP_CPU_RAM_EFFICIENT_LOADING": "true"}
+    as_launched["FSDP_STATE_DICT_TYPE"] = "FULL_STATE_DICT"  # transformers 4 reads only the variables
     with mock.patch.dict(os.environ, as_launched), mock.patch.object(AcceleratorState, "__init__", start_with_fsdp):
         model = train("trainer-fsdp", fsdp="full_shard auto_wrap", fsdp_config=settings)
     assert_holds_a_share(model, pair)

@@ -16,6 +16,7 @@ from compat_patches.passes.prepare import prepare
 
 from ..._shared.scoped import setting
 from .names import names_in_model
+from .parallel import awaits_broadcast
 from .quantizer import PackedQuantizer
 from .release import release
 
@@ -83,7 +84,8 @@ class PackedAttempt(Attempt):
 
 def _unloaded(model: Any, missing: Any) -> list[str]:
     is_offloaded = {"cpu", "disk"} & set(map(str, getattr(model, "hf_device_map", {}).values()))
-    empty = [] if is_offloaded else [name for name, parameter in model.named_parameters() if parameter.is_meta]
+    may_be_empty = is_offloaded or awaits_broadcast()
+    empty = [] if may_be_empty else [name for name, parameter in model.named_parameters() if parameter.is_meta]
     return [name for name in {*missing, *empty} if not is_new_head(model, name)]
 
 

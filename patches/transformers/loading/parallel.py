@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import modeling_utils
 
 from compat_patches.checkpoints.build import PackedLayer
 from compat_patches.checkpoints.fill import Place
@@ -43,6 +44,12 @@ def parallel_obstacle(options: Mapping[str, Any]) -> str | None:
     if is_unknown or ("tp_size" in used and len(used) > 1):
         return f"distributed_config sets {' and '.join(used) or 'enable_expert_parallel'}"
     return None
+
+
+def awaits_broadcast() -> bool:
+    """With FSDP's `cpu_ram_efficient_loading`, transformers 4 loads the dense parameters in the first process only."""
+    upstream: Any = modeling_utils
+    return bool(upstream.is_fsdp_enabled() and not upstream.is_local_dist_rank_0())
 
 
 def fill_shares(model: Any, layers: Sequence[Placed], missing: Any) -> list[Placed]:
