@@ -27,7 +27,7 @@ def act_order(device, k=128, n=64, group_size=32, bits=4):
 
 
 def called(layer, device):
-    prepare(layer)
+    prepare(layer.eval())
     layer(torch.randn(1, layer.in_features, device=device).half())
     return layer
 
