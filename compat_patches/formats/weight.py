@@ -119,7 +119,7 @@ class PackedWeight(NamedTuple):
         def spread(per_group: Tensor, rows: slice) -> Tensor:
             if layout.grouped_axis == INPUTS:
                 return per_group.index_select(0, group[rows][::run])[:, None]
-            return per_group[:, rows].index_select(0, group).T.unflatten(0, (-1, run))
+            return torch.unflatten(per_group[:, rows].index_select(0, group).T, 0, (-1, run))
 
         step = max(32, most_weights // layout.out_features // 32 * 32)
         for start in range(0, layout.in_features, step):
