@@ -17,7 +17,9 @@ def rounded(weight, bits, group_size, symmetric=False, act_order=False, whole_ze
     """Codes [N, K], zero points and scales [N, groups], each input's group, and the exact weight."""
     (n, k), top = weight.shape, 2**bits - 1
     size = k if group_size == -1 else group_size
-    group = (torch.randperm(k) if act_order else torch.arange(k)).to(weight.device) // size
+    # As with real tools, layers that take the same input get the same order.
+    places = torch.randperm(k, generator=torch.Generator().manual_seed(k)) if act_order else torch.arange(k)
+    group = places.to(weight.device) // size
     groups = weight.float()[:, group.argsort()].view(n, -1, size)
     low, high = groups.amin(2).clamp(max=0), groups.amax(2).clamp(min=0)
     scales = ((2 * torch.maximum(-low, high) if symmetric else high - low) / top).clamp(min=1e-5).half()

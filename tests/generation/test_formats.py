@@ -12,6 +12,7 @@ from .runs import STEPS, check_fast
 # A writer, a family, and how many of q/k/v and gate/up take one launch.
 CASES = {
     "compressed-tensors": (writers.compressed_tensors(), "llama", 2),
+    "act-order": (writers.compressed_tensors(act_order=True), "llama", 2),
     "auto-round-mixed": (writers.auto_round(eight_bits="v_proj"), "llama", 1),
     "hqq": (writers.hqq(), "llama", 2),
     "hqq-axis-0": (writers.hqq(axis=0), "llama", 0),
