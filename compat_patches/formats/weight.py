@@ -91,8 +91,8 @@ class PackedWeight(NamedTuple):
         return highest > 0  # checkpoints without act-order sometimes store all zeros, as a placeholder
 
     def group_index(self) -> Tensor:
-        groups = self._group_of_each_row()
-        return groups if self.input_order is None else groups[self.input_order.argsort()]
+        groups, order = self._group_of_each_row(), self.input_order
+        return groups if order is None else groups.index_select(0, order.argsort())
 
     def _group_of_each_row(self) -> Tensor:
         if self.g_idx is not None and self.is_act_order():
@@ -119,7 +119,7 @@ class PackedWeight(NamedTuple):
         def spread(per_group: Tensor, rows: slice) -> Tensor:
             if layout.grouped_axis == INPUTS:
                 return per_group.index_select(0, group[rows][::run])[:, None]
-            return per_group[:, rows].index_select(0, group).T.unflatten(0, (-1, run))
+            return torch.unflatten(per_group[:, rows].index_select(0, group).T, 0, (-1, run))
 
         step = max(32, most_weights // layout.out_features // 32 * 32)
         for start in range(0, layout.in_features, step):
