@@ -75,7 +75,7 @@ def main() -> None:
     parser.add_argument("model", nargs="?", choices=MODELS, default="Llama-3-8B")
     parser.add_argument("--method", choices=["awq", "gptq"], default="awq")
     parser.add_argument("--layers", type=int, help="fewer than the model has")
-    parser.add_argument("--rank", type=int, default=8, help="of the adapter. 8 is PEFT's default")
+    parser.add_argument("--rank", type=int, default=16, help="of the adapter")
     parser.add_argument("--tokens", type=int, nargs="+", default=[512, 4096], help="in the one sequence of a step")
     parser.add_argument("--steps", type=int, default=7, help="of which the median counts")
     parser.add_argument("--profile", action="store_true", help="also say where the shortest step's time goes")
