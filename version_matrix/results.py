@@ -57,10 +57,21 @@ def record(name: str, row: Row, folder: Path = FOLDER) -> None:
 
 
 def disagreements(row: Row) -> Iterator[str]:
+    without_a_gpu = [other for other in read_all().values() if row.gpus and not other.gpus]
     for result in row.patches.values():
         affected = ranges().get(result.id)
-        if affected is not None and (problem := disagreement(result, affected, row.packages)):
+        if affected is None or any(_shows_without_a_gpu(result, affected, row, other) for other in without_a_gpu):
+            continue
+        if problem := disagreement(result, affected, row.packages):
             yield f"{result.id}: {problem} ({result.reason})"
+
+
+def _shows_without_a_gpu(result: Result, affected: Range, row: Row, other: Row) -> bool:
+    """A range is about releases. One whose fault shows only on a machine without a GPU belongs in it."""
+    if result.outcome != NOT_AFFECTED or affected.package is None or result.id not in other.patches:
+        return False
+    is_same_release = other.packages[affected.package] == row.packages[affected.package]
+    return is_same_release and other.patches[result.id].outcome == FIXED
 
 
 def disagreement(result: Result, affected: Range, packages: dict[str, str | None]) -> str | None:

@@ -15,6 +15,7 @@ TEXTS = ["".join(chr(token - 1) for token in row) for row in TOKENS.tolist()]  #
 
 
 def quantize_gptq() -> None:
+    upstream("transformers.quantizers")
     sys.modules["gptqmodel"] = None  # type: ignore[assignment]  # which would take the job
     upstream("auto_gptq")
     folder = save_tiny_model()

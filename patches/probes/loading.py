@@ -33,10 +33,16 @@ def newer_config() -> None:
 
 def quantized_lora() -> None:
     peft, model = upstream("peft"), _packed_model("llama")
-    model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=["q_proj"]))
+    model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False))
     tokens = TOKENS.to(best_device())
     model(tokens, labels=tokens).loss.backward()
     assert all(p.grad.any() for name, p in model.named_parameters() if "lora_B" in name), "an adapter has no gradient"
+    expected = logits(model)
+    try:
+        merged = model.merge_and_unload()
+    except (ValueError, RuntimeError, AttributeError) as error:
+        raise AssertionError(f"the adapter cannot be merged: {error}") from None
+    assert_logits(logits(merged), expected, "the merged model")
 
 
 def grouped_experts() -> None:

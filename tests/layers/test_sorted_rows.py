@@ -67,7 +67,7 @@ def test_products_and_tensors(k, n, group_size, bits, device):
     assert_state(layer, {**tensors_of(weight), "bias": bias})
 
 
-@pytest.mark.parametrize(("rows", "width"), [(2, 600), (33, 100), (33, 4104), (33, 14336), (33, 40000)])
+@pytest.mark.parametrize(("rows", "width"), [(1, 1100), (2, 600), (33, 100), (33, 4104), (33, 14336), (33, 40000)])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_the_gather(rows, width, dtype, device):
     x, order = torch.randn(rows, width, device=device).to(dtype), torch.randperm(width, device=device)

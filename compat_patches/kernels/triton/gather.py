@@ -12,7 +12,7 @@ from torch import Tensor
 from ...formats.bit_fields import ceil_div
 from ..device import GpuInfo
 from ..interface import CachedLaunch
-from .constexprs import power_of_two
+from .constexprs import launch_options, power_of_two
 from .jit.gather import gather_kernel
 from .launcher import CompiledKernel, allocator, device_for
 from .memory import is_readable, readable
@@ -62,7 +62,7 @@ class Gather:
 
     def _launch_for(self, x: Tensor) -> tuple[CompiledKernel, tuple[int, int, int]]:
         rows = x.numel() // self._width
-        kernel, block_k = self._variants[0 if rows <= _MOST_SCATTERED_ROWS else -1]
+        kernel, block_k = self._variants[0 if rows == 1 else 1 if rows <= _MOST_SCATTERED_ROWS else 2]
         return kernel, (rows, ceil_div(self._width, block_k), 1)
 
 
@@ -70,14 +70,14 @@ gather_for = functools.cache(Gather)
 
 
 def gather_constexprs(width: int, dtype: torch.dtype, gpu: GpuInfo) -> list[dict[str, Any]]:
-    """Of the kernel for a few rows, and of the one for more."""
+    """Of the kernels for one row, for a few, and for more."""
 
-    def variant(block_k: int, warps: int, whole_row: bool) -> dict[str, Any]:
+    def variant(block_k: int, warps: int, whole_row: bool, use_pdl: bool = gpu.has_pdl) -> dict[str, Any]:
         own = {"K_ALIGN": math.gcd(width, 8), "BLOCK_K": block_k, "WHOLE_ROW": whole_row}
-        # It lets the matmul begin early, but must not begin early itself: the matmul would then spread unevenly.
-        return {**own, "USE_PDL": gpu.has_pdl, "num_warps": warps, "num_stages": 1}
+        return {**own, **launch_options(warps, use_pdl)}
 
     block = max(power_of_two(width), 2048)  # within one warp, Triton would shuffle registers instead
     whole_row = gpu.triton >= (3, 5) and block * dtype.itemsize <= _MOST_SHARED_BYTES
     many = variant(block, min(block // 512, 16), True) if whole_row else variant(4096, 8, False)
-    return [variant(512, 8, False), many]
+    # With a few rows, the matmul takes half as long again if it is let begin while the gather still runs.
+    return [variant(1024, 8, False), variant(512, 8, False, use_pdl=False), many]
