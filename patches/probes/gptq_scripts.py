@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor
 
 from .conditions import best_device, gpus, hide_gpus, refusal, upstream
@@ -56,8 +57,16 @@ def checks() -> None:
 
 def calibration() -> None:
     _quantized_like_the_original("qwen2")
-    # One token reaches two of the eight experts.
-    _quantized_like_the_original("mixtral", torch.full_like(TOKENS, 5), num_local_experts=8, num_hidden_layers=1)
+    # One token reaches two of the eight experts. Their weights are compared, since rounding sways a router's choice.
+    folder = save_tiny_model("mixtral", num_local_experts=8, num_hidden_layers=1)
+    model, dense = _load_dense(folder), load_file(Path(folder, "model.safetensors"))
+    _quantize(model, torch.full_like(TOKENS, 5))
+    experts = next(module for name, module in model.model.named_modules() if name.endswith(".experts"))
+    weights = {key.partition(".experts.")[2]: weight.float() for key, weight in dense.items() if ".experts." in key}
+    for key, weight in weights.items():
+        layer = experts.get_submodule(key.removesuffix(".weight"))
+        error = (layer(torch.eye(weight.shape[1]).to(layer.scales)).T.float().cpu() - weight).norm() / weight.norm()
+        assert error < ROUNDING_NOISE, f"the weight of a quantized expert is off by {error:.1%}"
 
 
 def damping() -> None:
@@ -128,9 +137,9 @@ def _quantize(model: Any, tokens: Tensor = TOKENS) -> None:
     model.quantize([{"input_ids": row, "attention_mask": [1] * len(row)} for row in tokens.tolist()], batch_size=2)
 
 
-def _quantized_like_the_original(family: str, tokens: Tensor = TOKENS, **settings: Any) -> Any:
-    model = _load_dense(save_tiny_model(family, **settings))
+def _quantized_like_the_original(family: str) -> Any:
+    model = _load_dense(save_tiny_model(family))
     expected = logits(model.model)
-    _quantize(model, tokens)
+    _quantize(model)
     assert_logits(logits(model.model), expected, f"the quantized {family} model", ROUNDING_NOISE)
     return model
