@@ -29,12 +29,18 @@ def replacing_model(folder: str | os.PathLike[str], variant: str | None = None) 
     folder = Path(folder)
     work = folder / f".saving-{os.environ.get('RANK', 0)}"  # the processes of one job may all save
     _undo(folder, work)
+    was_there = folder.exists()
     (work / "new").mkdir(parents=True)
     try:
         yield work / "new"
         _move_in(folder, work, variant)
-    finally:
+    except BaseException:
         _undo(folder, work)
+        if not was_there:
+            with suppress(OSError):  # another process is saving there
+                folder.rmdir()
+        raise
+    _undo(folder, work)
 
 
 def model_before_killed_save(folder: Path) -> Path | None:

@@ -7,8 +7,9 @@ import importlib
 import io
 import multiprocessing
 import os
+import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -44,7 +45,7 @@ def survey() -> Survey:
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
     process, step = context.Process(target=_in_child, args=(sender,)), "starting Python"
-    with sender:
+    with sender, _children_do_not_warn():
         process.start()
     try:
         while receiver.poll(TIME_LIMIT_S):
@@ -60,6 +61,16 @@ def survey() -> Survey:
         process.join()
     unknown = f"unknown, because {fate}"
     return Survey(packages(), [], unknown, machine.unknown_kernels(unknown), [], registry.status(), [fate])
+
+
+@contextlib.contextmanager
+def _children_do_not_warn() -> Iterator[None]:
+    """This process has already warned of a bad variable or plugin. A child gets its options from `sys`."""
+    sys.warnoptions.append("ignore")
+    try:
+        yield
+    finally:
+        sys.warnoptions.pop()
 
 
 def _in_child(sender: Connection) -> None:

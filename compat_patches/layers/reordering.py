@@ -125,9 +125,14 @@ class Reordering(nn.Module):
         elif name in ("qweight", "g_idx") and is_tied_to_this_cpu(self.layout):
             if getattr(value, "dtype", None) is not torch.uint8:  # so it is in the checkpoint's form
                 self._restore()
-        elif name == "g_idx" and self.layout.reorders:
+        elif name in ("qweight", "g_idx") and self.layout.reorders and not self._holds_same(name, value):
             raise AttributeError("This layer has reordered its codes, so give it new tensors with `load_state_dict`.")
         super().__setattr__(name, value)
+
+    def _holds_same(self, name: str, value: Any) -> bool:
+        """A copy of the layer's own tensor has its order. Of any other, nobody can tell."""
+        own = self._buffers.get(name)
+        return own is not None and isinstance(value, Tensor) and torch.equal(own, value.to(own.device))
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         """What is translated goes to the host, or the GPU would hold the model twice."""

@@ -132,7 +132,11 @@ PATCHES = (
         upstream=f"{_SOURCE}/nn_modules/fused_llama_attn.py",
         fixes={_MODEL: "fusing:install"},
         probe=".probes.gptq_scripts:fusing",
-        errors=("Attention' object has no attribute 'hidden_size'", "not enough values to unpack (expected 3, got 2)"),
+        errors=(
+            "Attention' object has no attribute 'hidden_size'",
+            "not enough values to unpack (expected 3, got 2)",
+            "RotaryEmbedding.forward() got an unexpected keyword argument 'seq_len'",
+        ),
     ),
     Patch(
         id="auto-gptq.device-guard",
@@ -179,6 +183,7 @@ PATCHES = (
             "auto_gptq.modeling._utils": "fast_kernel:set_up_without_extension",
         },
         probe=".probes.auto_gptq:fast_kernel",
+        errors=("Trying to use the exllama*backend, but could not import the C++/CUDA dependencies",),
         warnings=("CUDA extension not installed",),
     ),
 )

@@ -8,6 +8,7 @@ from typing import Any
 from compat_patches.checkpoints.saving import replacing_model
 from compat_patches.editor import Editor, Function
 
+from .._shared.quantizing.refusals import require_other_folder
 from .._shared.quantizing.saved_config import add_older_names, editing_config
 from .block_layers import block_layers, is_packed
 
@@ -19,6 +20,7 @@ def install(module: ModuleType, editor: Editor) -> None:
 def _for_transformers_4_and_5(original: Function) -> Function:
     def save_quantized(self: Any, save_dir: str, *args: Any, **kwargs: Any) -> None:
         packed = {name: is_packed(layer) for _, name, layer in block_layers(self)}
+        require_other_folder(self.model, save_dir)  # the checks inside see only the staging folder
         with replacing_model(save_dir) as staged:
             original(self, str(staged), *args, **kwargs)
             with editing_config(staged) as settings:

@@ -8,6 +8,7 @@ from typing import Any
 from compat_patches.checkpoints.saving import replacing_model
 from compat_patches.editor import Editor, Function
 
+from .._shared.quantizing.refusals import require_other_folder
 from .._shared.quantizing.saved_config import add_older_names, editing_config
 from .._shared.scoped import substituted
 from .linears import is_packed
@@ -20,6 +21,7 @@ def install(module: ModuleType, editor: Editor) -> None:
 def _for_transformers_4_and_5(original: Function) -> Function:
     def save_quantized(self: Any, save_dir: str, *args: Any, **kwargs: Any) -> None:
         tensors = _without_tied_head(self.model)
+        require_other_folder(self.model, save_dir)  # the checks inside see only the staging folder
         with replacing_model(save_dir) as staged:
             with substituted(self.model, state_dict=lambda: tensors):
                 original(self, str(staged), *args, **kwargs)

@@ -116,8 +116,10 @@ def test_copies_moves_and_fsdp(device):
     for other in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)), copy.deepcopy(layer).cpu().to(device)):
         check(other, weight)
         assert_state(other, tensors_of(weight))
-    with pytest.raises(AttributeError, match="load_state_dict"):
-        layer.g_idx = weight.g_idx
+    for name in ("g_idx", "qweight"):
+        with pytest.raises(AttributeError, match="load_state_dict"):
+            setattr(layer, name, getattr(weight, name))
+    layer.qweight = layer.qweight.clone()
     hand_to_fsdp(layer)
     check(layer, weight)
     assert torch.equal(layer.qweight, weight.qweight) and torch.equal(layer.g_idx, weight.g_idx)

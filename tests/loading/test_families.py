@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from compat_patches.kernels.triton.moe import MoeKernel
+from compat_patches.patches.probes.loading import load_with_ours
 from compat_patches.patches.probes.tiny import TOKENS, logits, tiny_model
 
 from .checkpoints import DEVICE, make
@@ -47,7 +48,8 @@ def test_a_family_loads_generates_and_saves_what_it_read(family, method, tmp_pat
 def test_a_packed_router(method, tmp_path):
     checkpoint = make(tmp_path, method, "mixtral", num_experts=32, num_local_experts=32, num_hidden_layers=1)
     assert any(key.endswith(".gate.qweight") for key in checkpoint.tensors())
-    model = checkpoint.check()
+    checkpoint.check()
+    model = load_with_ours(tmp_path)  # no model that optimum has loaded can be pickled
     for duplicate in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model)):
         assert torch.equal(logits(duplicate), logits(model))
 

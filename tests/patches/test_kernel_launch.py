@@ -26,7 +26,8 @@ def awq_weight(device, monkeypatch):
     if triton_release() not in launcher._PRIVATE_LAUNCHERS:
         pytest.skip("with this Triton, the kernels use its public launcher")
     tiles = Tiling.tiles
-    monkeypatch.setattr(Tiling, "tiles", lambda *layer: tiles(*layer)[:1])  # each takes seconds
+    # Each takes seconds to compile.
+    monkeypatch.setattr(Tiling, "tiles", lambda *layer: (next(tile for tile in tiles(*layer) if not tile.is_gemv),))
     weight = packed(random_weight("awq", K, N, GROUP), torch.randn(N).half())
     return weight._replace(
         **{name: getattr(weight, name).to(device) for name in ("qweight", "scales", "zeros", "bias")}

@@ -11,7 +11,7 @@ from ..tile_ops import below, load_few, repeat_columns, words_in
 def group_of(k: tl.tensor, GROUP_SIZE: tl.constexpr) -> tl.tensor:
     """GROUP_SIZE is 0 where one group spans K, so that such layers share one compiled kernel."""
     if GROUP_SIZE == 0:
-        group = tl.zeros_like(k)
+        group = k * 0
     else:
         group = k // GROUP_SIZE
     return group
