@@ -116,6 +116,7 @@ PATCHES = (
         probe=".probes.gptq_scripts:offload",
         errors=("StopIteration",),
         clues=("hooks.py",),
+        places=("accelerate/hooks.py*in pre_forward*next(module.parameters())",),
     ),
     Patch(
         id="auto-gptq.saving",

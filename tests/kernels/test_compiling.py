@@ -57,7 +57,9 @@ def compile_for(sm, kernel, layout, dtype, variant):
 
 def check_main_loop(compiled, card, variant):
     loop = compiled.asm["ttgir"].split("scf.for", 1)[1].split("scf.yield", 1)[0]
-    if card.unpacks_in_registers and variant["SPAN"] >= 16:
+    # The tensor cores of Blackwell's data-centre GPUs take a wide tile from memory only.
+    is_from_memory = card.capability[0] in (10, 11) and variant["NUM_WARPS"] >= 4
+    if card.unpacks_in_registers and variant["SPAN"] >= 16 and not is_from_memory:
         # The speed depends on the compiler folding every reshape; a harmless-looking edit can stop it.
         assert "local_alloc" not in loop, f"the unpacked tile passes through shared memory: {variant}"
     if re.search(r"warp_group_dot_wait.*pendings = [1-9]", loop):
