@@ -137,8 +137,8 @@ def _quantize(model: Any, tokens: Tensor = TOKENS) -> None:
     model.quantize([{"input_ids": row, "attention_mask": [1] * len(row)} for row in tokens.tolist()], batch_size=2)
 
 
-def _quantized_like_the_original(family: str) -> Any:
-    model = _load_dense(save_tiny_model(family))
+def _quantized_like_the_original(family: str, **settings: Any) -> Any:
+    model = _load_dense(save_tiny_model(family, **settings))
     expected = logits(model.model)
     _quantize(model)
     assert_logits(logits(model.model), expected, f"the quantized {family} model", ROUNDING_NOISE)
