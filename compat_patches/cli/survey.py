@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from ..engine.declarations import declared_patches
+from ..engine.messages import summary_of
 from ..engine.registry import registry
 from ..engine.versions import PACKAGES, installed_version, ranges
 from ..probing.process import TIME_LIMIT_S
@@ -102,7 +103,7 @@ def _gpus(load: Importer, sender: Connection) -> tuple[list[dict[str, Any]], str
     try:
         return ([], f"unknown, because {problem}") if problem else (machine.gpus(), None)
     except Exception as error:
-        return [], f"unknown, because of {_one_line(error)}"
+        return [], f"unknown, because of {summary_of(error)}"
 
 
 def _settled_statuses(load: Importer) -> list[Status]:
@@ -131,9 +132,5 @@ def _import_quietly(module: str) -> str | None:
         try:
             importlib.import_module(module)
         except (Exception, SystemExit) as error:
-            return f"importing {module} fails here with {_one_line(error)}"
+            return f"importing {module} fails here with {summary_of(error)}"
     return None
-
-
-def _one_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: " + str(error).strip().partition("\n")[0]

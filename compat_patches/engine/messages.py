@@ -20,6 +20,11 @@ def warn_once(text: str) -> None:
         print(warning, file=sys.stderr)
 
 
+def summary_of(error: BaseException) -> str:
+    """Its type, and the first line of its message."""
+    return f"{type(error).__name__}: " + str(error).strip().partition("\n")[0]
+
+
 def set_log_level(level: int | None) -> None:
     """Without a level, the application's own logging configuration decides."""
     if level is None and "logging" not in sys.modules:

@@ -119,7 +119,7 @@ class QuantizedLinear(Reordering, PackedModule, nn.Linear):  # type: ignore[over
 
     def _is_frozen_in_place(self) -> bool:
         """False where the bias is trained, and where FSDP or offloading lends the layer its tensors."""
-        return not self._parameters and not getattr(self.__dict__.get("_hf_hook"), "offload", False)
+        return not self._parameters and not self._is_offloaded()
 
     def extra_repr(self) -> str:
         layout = self.layout

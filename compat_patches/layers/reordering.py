@@ -51,10 +51,10 @@ class Reordering(nn.Module):
 
     def _reorder(self) -> None:
         with _lock, torch.inference_mode(False), torch.no_grad():
-            if not self.awaits_reordering or is_capturing(self._held(None).qweight):
-                return
             weight = self._held(None)
-            if not self._is_lent():
+            if not self.awaits_reordering or is_capturing(weight.qweight):
+                return
+            if not (self._is_offloaded() or weight.qweight.is_meta):
                 original = original_form(weight) if self.layout.reorders else weight
                 if (faster := faster_form(original, active.kernels, self._may_sort)) is not None:
                     self._exchange(faster)
@@ -65,9 +65,9 @@ class Reordering(nn.Module):
             self.awaits_reordering = not self.layout.reorders
             self._reorder()
 
-    def _is_lent(self) -> bool:
+    def _is_offloaded(self) -> bool:
         """Whether accelerate puts the checkpoint's tensors into the layer for each call."""
-        return getattr(vars(self).get("_hf_hook"), "offload", False) or self._held(None).qweight.is_meta
+        return bool(getattr(vars(self).get("_hf_hook"), "offload", False))
 
     def _restore(self) -> None:
         if self.layout.reorders:

@@ -4,15 +4,14 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from compat_patches.formats import FORMATS, PackedWeight
 from compat_patches.layers.linear import QuantizedLinear
+from tests.kernels.calls import packed
 from tests.oracle import assert_product, random_weight, relative_error
 
 
 def frozen_layer(device, bias=None, **options):
     weight = random_weight("gptq", 128, 64, 32, device=device, **options)
-    packed = PackedWeight(FORMATS["gptq"](*weight.layout[1:]), *weight[1:5], bias)
-    return QuantizedLinear(packed), weight
+    return QuantizedLinear(packed(weight, bias)), weight
 
 
 @pytest.mark.parametrize(("has_bias", "act_order"), [(False, False), (True, True)])

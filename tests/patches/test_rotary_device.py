@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import compat_patches
-from compat_patches.patches.transformers.loading.upstream import is_at_least
+from compat_patches.engine.versions import is_at_least
 
 from ..processes import run_python
 from ..stand_in_gpus import on_stand_in_gpus

@@ -12,11 +12,10 @@ from transformers import modeling_utils
 
 from compat_patches.checkpoints.build import PackedLayer
 from compat_patches.checkpoints.fill import Place
+from compat_patches.engine.versions import is_at_least
 from compat_patches.formats.layout import INPUTS, OUTPUTS
 from compat_patches.layers.linear import QuantizedLinear
 from compat_patches.passes.shard import is_held_by_fsdp
-
-from .upstream import is_at_least
 
 _OPTIONS = ("tp_plan", "tp_size", "device_mesh", "distributed_config")
 _FIRST_RELEASE = "5.17"

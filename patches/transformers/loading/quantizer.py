@@ -6,7 +6,6 @@ import inspect
 from typing import Any
 
 import torch
-from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin, QuantizationMethod
 
 from compat_patches.checkpoints.checks import refuse
@@ -14,11 +13,12 @@ from compat_patches.checkpoints.dialects import Scheme
 from compat_patches.checkpoints.files import Checkpoint
 from compat_patches.checkpoints.fill import Place, fill
 from compat_patches.editor import Function
+from compat_patches.engine.versions import is_at_least
 
+from ..base_quantizer import BaseQuantizer
 from .parallel import fill_shares
 from .release import release
 from .skeleton import has_packed_experts, make_skeleton
-from .upstream import is_at_least
 
 
 class OtherMethod(str):
@@ -49,7 +49,7 @@ class PackedConfig(QuantizationConfigMixin):
         return self.to_dict().get(key, default)
 
 
-class PackedQuantizer(HfQuantizer):
+class PackedQuantizer(BaseQuantizer):
     """The model keeps it, and a pickle of the model names it. So it lets go of the checkpoint when the load ends."""
 
     _may_compile = True
@@ -65,18 +65,6 @@ class PackedQuantizer(HfQuantizer):
     def is_compileable(self) -> bool:
         """Whether `generate` may compile the model when its cache is static."""
         return self._may_compile
-
-    @property
-    def is_trainable(self) -> bool:
-        return True
-
-    def is_serializable(self, safe_serialization: bool | None = None) -> bool:
-        return True
-
-    def update_dtype(self, dtype: Any) -> Any:
-        return dtype or torch.float16
-
-    update_torch_dtype = update_dtype  # its name before transformers 4.56
 
     def _convert_model_for_quantization(self, model: Any) -> None:
         """transformers would separate the experts of a few families, whether or not they are packed."""

@@ -17,7 +17,7 @@ from compat_patches.checkpoints.checks import refuse
 from compat_patches.checkpoints.dialects import DIALECTS
 from compat_patches.checkpoints.settings import method_of
 from compat_patches.editor import Function
-from compat_patches.engine.messages import latest_note, note
+from compat_patches.engine.messages import latest_note, note, summary_of
 from compat_patches.engine.settings import active
 
 from ..._shared.hub import source_for
@@ -100,7 +100,7 @@ def _load_packed(load: Function, found: Found, options: dict[str, Any]) -> Any:
         except Exception as error:  # the last resort: upstream has more ways to fail than can be foreseen
             if isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError)) or _names_an_option(error, options):
                 raise
-            reason = f"it stopped with {type(error).__name__}: " + str(error).strip().partition("\n")[0]
+            reason = f"it stopped with {summary_of(error)}"
         else:
             note("loader", f"transformers' loader read {found.source.name}")
             return loaded

@@ -12,7 +12,7 @@ import torch
 
 from compat_patches.checkpoints.dialects import Scheme
 from compat_patches.checkpoints.files import Checkpoint
-from compat_patches.engine.versions import is_at_least as is_at_least
+from compat_patches.engine.versions import is_at_least
 
 _BLOCK = re.compile(r".*?\.\d+\.")  # the start of a key, up to its decoder layer's number
 _MOST_LAYERS = 2048  # of packed ones that it loads in reasonable time

@@ -13,10 +13,11 @@ from torch import Tensor
 from transformers import modeling_utils
 
 from compat_patches.checkpoints.build import PackedLayer
+from compat_patches.engine.versions import is_at_least
 
 from ..._shared.scoped import Overlay, substituted
 from . import v4_experts
-from .upstream import LoadOutcome, is_at_least
+from .upstream import LoadOutcome
 from .withhold import withholding
 
 separate_experts = v4_experts.separate_experts

@@ -4,32 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-from transformers.quantizers.base import HfQuantizer
-
+from ..base_quantizer import BaseQuantizer
 from .calibration_data import batches
 from .sequential import quantize_model
 from .settings import check_settings, saved_settings
 
 
-class SolverQuantizer(HfQuantizer):
+class SolverQuantizer(BaseQuantizer):
     """transformers loads the dense weights as ever, and the work begins once they are in place."""
 
     def __init__(self, settings: Any) -> None:
         check_settings(settings)
         super().__init__(settings, pre_quantized=False)
-
-    @property
-    def is_trainable(self) -> bool:
-        return True
-
-    def is_serializable(self, safe_serialization: bool | None = None) -> bool:
-        return True
-
-    def update_dtype(self, dtype: Any) -> Any:
-        return dtype or torch.float16
-
-    update_torch_dtype = update_dtype  # its name before transformers 4.56
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         """Refuses nothing, since an exception here would leave torch's default dtype changed."""
