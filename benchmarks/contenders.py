@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
+import json
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -127,6 +128,30 @@ def gemlite(k: int, n: int) -> Built:
     return layer, exact
 
 
+def humming(k: int, n: int) -> Built:
+    from humming.forward import humming_forward
+    from humming.layer import HummingLayer
+    from humming.tune import get_heuristics_config
+
+    weight = random_weight("awq", k, n, 128, device="cuda")
+    layer = HummingLayer(n, k, {"quant_method": "awq", "bits": 4, "group_size": 128}, torch_dtype=torch.float16).cuda()
+    layer.load_from_tensors({"qweight": weight.qweight, "scales": weight.scales, "qzeros": weight.zeros})
+    layer.transform()
+    config = layer.humming_config
+
+    @functools.cache
+    def tuning(rows: int) -> str:
+        """Its own choice of kernel, but with launches that overlap, as ours do."""
+        overlaps = torch.cuda.get_device_capability() >= (9, 0)
+        return json.dumps({**get_heuristics_config(config, rows), "use_pdl": overlaps})
+
+    def launch(x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor, locks: Tensor) -> Tensor:
+        return humming_forward(config, x, codes, scales, zeros, locks=locks, tuning_config=tuning(len(x)))
+
+    tensors = layer.weight, layer.weight_scale, layer.zero_point, layer.locks
+    return Functional(launch, *(tensor.detach() for tensor in tensors)), weight.dense
+
+
 def installed(name: str) -> bool:
     return name in sys.modules or importlib.util.find_spec(name) is not None
 
@@ -145,6 +170,7 @@ def peers() -> list[Contender]:
         "auto_gptq": Contender("auto-gptq", gptq),
         "torch": Contender("tinygemm (bf16)", tinygemm, dtype=torch.bfloat16),
         "gemlite": Contender("GemLite", gemlite),
+        "humming": Contender("Humming", humming),
     }
     return [contender for library, contender in libraries.items() if installed(library)]
 
