@@ -13,6 +13,7 @@ from ..formats import Layout, PackedWeight
 
 # Multiplies an input like the one that it was made for, with no checks of the weight. None if it cannot do so now.
 CachedLaunch = Callable[[Tensor], Optional[Tensor]]
+CachedDequantize = Callable[[], Optional[Tensor]]  # likewise, for the dense weight
 
 
 class WeightSpec(NamedTuple):
@@ -55,6 +56,10 @@ class LinearKernel(ABC):
 
     def cached_launch(self, like: Tensor, weight: PackedWeight) -> CachedLaunch | None:
         """A quicker way to repeat a call, valid while the weight's tensors stay where they are."""
+        return None
+
+    def cached_dequantize(self, weight: PackedWeight) -> CachedDequantize | None:
+        """The same for `dequantize`."""
         return None
 
 

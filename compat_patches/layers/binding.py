@@ -7,7 +7,7 @@ moving or offloading a weight frees its memory at once.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Optional
+from typing import Any, NamedTuple, Optional
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from ..engine.messages import note
 from ..engine.settings import active
 from ..formats import PackedWeight
 from ..kernels import LinearKernel, WeightSpec, choose_kernel
-from ..kernels.interface import CachedLaunch
+from ..kernels.interface import CachedDequantize, CachedLaunch
 from .functional import needs_autograd_or_autocast, quantized_linear
 from .snapshot import LOAD_COUNT, Snapshot, tensor_slots
 from .tracing import is_capturing, is_compiling, is_jit_tracing
@@ -34,13 +34,22 @@ class Transient:
         return type(None), ()
 
 
+class TrainingLaunches(NamedTuple):
+    """What both passes of a training step repeat."""
+
+    input: tuple[Any, ...]  # the kind that `matmul` takes
+    kernel: LinearKernel
+    matmul: CachedLaunch | None
+    dequantize: CachedDequantize | None
+
+
 class Binding(Transient):
     def __init__(self, layer: nn.Module, weight: PackedWeight) -> None:
         self.spec, self.preference = WeightSpec.of(weight), active.kernels
         self.snapshot = Snapshot([layer], tensor_slots(layer))
         self.declined = ""  # why the fastest back end did not take the last call
         self.last_launch: tuple[tuple[Any, ...], CachedLaunch] | None = None  # with the kind of input that it takes
-        self.training_launch: tuple[tuple[Any, ...], LinearKernel, CachedLaunch | None] | None = None  # likewise
+        self.training_launches: TrainingLaunches | None = None
         self._kernels: dict[torch.dtype, tuple[LinearKernel, str]] = {}
 
     def is_current(self) -> bool:

@@ -113,13 +113,10 @@ class QuantizedLinear(Reordering, PackedModule, nn.Linear):  # type: ignore[over
     def forward(self, x: Tensor) -> Tensor:
         if self.awaits_reordering:
             self.reorder_before(x)
-        if type(x) is Tensor and x.requires_grad and not is_compiling() and self._is_frozen_in_place():
-            return training_forward(self, x, QuantizedLinear.packed_weight(self))
+        # A layer has parameters where its bias is trained. FSDP makes them too, and like offloading only lends them.
+        if type(x) is Tensor and x.requires_grad and not (is_compiling() or self._parameters or self._is_offloaded()):
+            return training_forward(self, x, QuantizedLinear.packed_weight)
         return packed_forward(self, x, QuantizedLinear.packed_weight)  # type: ignore[return-value]
-
-    def _is_frozen_in_place(self) -> bool:
-        """False where the bias is trained, and where FSDP or offloading lends the layer its tensors."""
-        return not self._parameters and not self._is_offloaded()
 
     def extra_repr(self) -> str:
         layout = self.layout

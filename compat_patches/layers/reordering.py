@@ -67,7 +67,7 @@ class Reordering(nn.Module):
 
     def _is_offloaded(self) -> bool:
         """Whether accelerate puts the checkpoint's tensors into the layer for each call."""
-        return bool(getattr(vars(self).get("_hf_hook"), "offload", False))
+        return "_hf_hook" in self.__dict__ and _offloads(self._hf_hook)
 
     def _restore(self) -> None:
         if self.layout.reorders:
@@ -168,3 +168,8 @@ class Reordering(nn.Module):
             before.qweight.copy_(self.get_buffer("qweight"))
             before.g_idx.copy_(self.get_buffer("input_order"))
             self._buffers.update(qweight=before.qweight, input_order=before.g_idx)
+
+
+def _offloads(hook: object) -> bool:
+    """accelerate's `SequentialHook` holds several others."""
+    return bool(getattr(hook, "offload", False)) or any(map(_offloads, getattr(hook, "hooks", ())))

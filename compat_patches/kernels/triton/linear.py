@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from ...formats import Layout, PackedWeight
 from ...formats.bit_fields import ceil_div
-from ..interface import CachedLaunch, LinearKernel, WeightSpec, operands
+from ..interface import CachedDequantize, CachedLaunch, LinearKernel, WeightSpec, operands
 from ..reference import expand_and_multiply
 from . import constexprs
 from .jit.dequantize import dequantize_kernel
@@ -51,12 +51,33 @@ class TritonKernel(LinearKernel):
         self._device.launch(self._dequantize, self._dense_grid, tensors, self._dense_sizes)
         return dense.T if self._tiling.expands_transposed else dense
 
+    def cached_dequantize(self, weight: PackedWeight) -> CachedDequantize | None:
+        """It is tied to the current stream, and refuses another."""
+        tensors, device = operands(weight, self._spec.act_order)[:4], self._device
+        index, stream_of, is_current = device.index, device.stream_of, device.is_current
+        stream, codes = stream_of(index), weight.qweight.data_ptr()
+        run = self._dequantize.bound(self._dense_grid, stream, tensors[1:], self._dense_sizes)
+        if run is None or not all(map(is_readable, tensors)):
+            return None
+        new_dense, is_transposed = allocator(self._dense_shape, self._dtype), self._tiling.expands_transposed
+
+        def dequantize() -> Tensor | None:
+            if not is_current() or stream_of(index) != stream:
+                return None
+            dense = new_dense()
+            run(dense.data_ptr(), codes)
+            return dense.T if is_transposed else dense
+
+        return dequantize
+
     def cached_launch(self, like: Tensor, weight: PackedWeight) -> CachedLaunch | None:
         """It is tied to the current stream and its scratch memory, so it refuses another stream and a capture."""
         launch, tensors, device = self._launch_for(like), operands(weight, self._spec.act_order), self._device
         index, stream_of, is_current = device.index, device.stream_of, device.is_current
         stream, is_capturing = stream_of(index), torch.cuda.is_current_stream_capturing
-        if launch is None or launch.scratch_floats > LARGEST_KEPT_SCRATCH or not all(map(is_readable, tensors)):
+        if launch is None:
+            return self._cached_product(like, weight)
+        if launch.scratch_floats > LARGEST_KEPT_SCRATCH or not all(map(is_readable, tensors)):
             return None
         if not is_current() or (stream and is_capturing()):
             return None
@@ -78,6 +99,20 @@ class TritonKernel(LinearKernel):
 
         return matmul
 
+    def _cached_product(self, like: Tensor, weight: PackedWeight) -> CachedLaunch | None:
+        """Expands the weight and calls cuBLAS. That reads a bias from its tensor, which a launch may not keep alive."""
+        is_plain = self._fits(like) and like.numel() and not self._spec.has_bias
+        if not is_plain or (dequantize := self.cached_dequantize(weight)) is None:
+            return None
+        new_output = allocator((*like.shape[:-1], self._plan.width), like.dtype)
+
+        def matmul(x: Tensor) -> Tensor | None:
+            if not x.is_contiguous() or (dense := dequantize()) is None:
+                return None
+            return torch.matmul(x, dense, out=new_output())  # `out=` keeps autocast from changing the dtype
+
+        return matmul
+
     def _launch_for(self, x: Tensor) -> Launch | None:
         """None also for an input that does not fit, which `expand_and_multiply` then names."""
         if x.shape[-1:] != (self._spec.layout.in_features,) or x.device != self._spec.device:
@@ -86,10 +121,12 @@ class TritonKernel(LinearKernel):
 
     def _is_plain_product(self, x: Tensor) -> bool:
         """Whether one call of torch does all that `expand_and_multiply` does in eight."""
-        spec = self._spec
-        fits = x.shape[-1:] == (spec.layout.in_features,) and x.device == spec.device and x.dtype == self._dtype
         is_watched = torch.is_grad_enabled() or torch._C._is_any_autocast_enabled()
-        return fits and x.is_contiguous() and not (spec.has_bias or is_watched)
+        return self._fits(x) and x.is_contiguous() and not (self._spec.has_bias or is_watched)
+
+    def _fits(self, x: Tensor) -> bool:
+        spec = self._spec
+        return x.shape[-1:] == (spec.layout.in_features,) and x.device == spec.device and x.dtype == self._dtype
 
     def _operands(self, weight: PackedWeight) -> tuple[Tensor, ...]:
         return tuple(map(readable, operands(weight, self._spec.act_order)))
