@@ -65,7 +65,7 @@ class Experts(nn.ModuleList):
         # The patch `transformers.grouped-experts` adds this attribute to the class.
         if (
             hasattr(self, "use_grouped_kernel")
-            and (out := grouped_forward(self, x, topk_ids, topk_weights)) is not None
+            and (out := grouped_forward(self, x, topk_ids, topk_weights, may_train=True)) is not None
         ):
             return out
         total = torch.zeros_like(x)

@@ -19,9 +19,10 @@ from torch import Tensor, nn
 from ..engine.messages import note
 from ..engine.settings import active
 from ..formats import PackedWeight
-from ..kernels import triton
+from ..kernels import LinearKernel, WeightSpec, choose_kernel, triton
 from ..kernels.triton.weight_table import NotGroupable, WeightTable, weight_tables
 from .binding import BINDING, Transient
+from .expert_gradients import FrozenExperts
 from .snapshot import Snapshot, call_slots, outline_of, tensor_slots
 from .tracing import is_capturing, is_eager
 
@@ -42,6 +43,7 @@ class ExpertsBinding(Transient):
         self._captured: list[object] = previous._captured if previous else []
         act_fn = getattr(next(experts.children()), "act_fn", None)
         self._act_fn: Any = None if type(act_fn).__name__ in _SILU else act_fn
+        self._dense_kernels: dict[tuple[torch.dtype, str], list[list[LinearKernel]]] = {}  # for a backward pass
         self._tables: tuple[Tables, Tables] | str
         try:
             self._tables = _tables(experts, modules)
@@ -62,18 +64,24 @@ class ExpertsBinding(Transient):
         """What keeps these experts off the kernel, whatever their input."""
         return self._tables if isinstance(self._tables, str) else None
 
-    def runner(self, x: Tensor, top_k: int, router_tensors: Iterable[Tensor]) -> RunExperts | None:
-        found = self._runner_or_reason(x, top_k, router_tensors)
+    def runner(
+        self, x: Tensor, top_k: int, router_tensors: Iterable[Tensor], trainable: nn.Module | None
+    ) -> RunExperts | None:
+        """`trainable` is the list of experts, if the caller wants the kernel in training too."""
+        found = self._runner_or_reason(x, top_k, router_tensors, trainable)
         self.declined = found if isinstance(found, str) else ""
         if isinstance(found, str):
             note("experts", f"a block of experts ran as a Python loop, because {found}")
             return None
         return found
 
-    def _runner_or_reason(self, x: Tensor, top_k: int, router_tensors: Iterable[Tensor]) -> RunExperts | str:
+    def _runner_or_reason(
+        self, x: Tensor, top_k: int, router_tensors: Iterable[Tensor], trainable: nn.Module | None
+    ) -> RunExperts | str:
         if isinstance(self._tables, str):
             return self._tables
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in chain([x], router_tensors)):
+        is_training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in chain([x], router_tensors))
+        if is_training and (trainable is None or torch._C._are_functorch_transforms_active()):
             return "a gradient is needed"
         if x.dtype not in (torch.float16, torch.bfloat16):
             return f"its input is {x.dtype}"
@@ -93,7 +101,16 @@ class ExpertsBinding(Transient):
                 self._captured.append(self._tables)
         elif kernel.loop_is_faster(x.numel() // x.shape[-1], top_k):
             return "that is faster for so many tokens"
-        return functools.partial(kernel.run, gate_up, down, self._act_fn)
+        run = functools.partial(kernel.run, gate_up, down, self._act_fn)
+        return self._with_gradients(run, trainable, x.dtype) if is_training else run
+
+    def _with_gradients(self, run: RunExperts, experts: Any, dtype: torch.dtype) -> RunExperts | str:
+        weights = [[each._modules[name].packed_weight() for name in each.projection_names] for each in experts]
+        if any(weight.bias is not None and weight.bias.requires_grad for weight in chain.from_iterable(weights)):
+            return "a bias needs a gradient"
+        if (key := (dtype, active.kernels)) not in self._dense_kernels:
+            self._dense_kernels[key] = [[choose_kernel(WeightSpec.of(w), *key).kernel for w in own] for own in weights]
+        return FrozenExperts(run, [list(zip(*both)) for both in zip(self._dense_kernels[key], weights)], self._act_fn)
 
 
 def has_packed_experts(experts: nn.Module) -> bool:
@@ -109,10 +126,12 @@ def bind_experts(experts: nn.Module) -> ExpertsBinding:
     return binding
 
 
-def grouped_runner(experts: nn.Module, x: Tensor, top_k: int, router_tensors: Iterable[Tensor]) -> RunExperts | None:
+def grouped_runner(
+    experts: nn.Module, x: Tensor, top_k: int, router_tensors: Iterable[Tensor], may_train: bool = False
+) -> RunExperts | None:
     """None where the experts must be called one by one.
 
-    `router_tensors` are those that `topk_weights` come from, since the kernel gives them no gradient.
+    `router_tensors` are those that `topk_weights` come from. They or x may need a gradient only with `may_train`.
     """
     if not is_eager(x) or not x.numel() or not has_packed_experts(experts):
         return None
@@ -124,14 +143,16 @@ def grouped_runner(experts: nn.Module, x: Tensor, top_k: int, router_tensors: It
             note("experts", "a block of experts was captured before its first call, which makes its table of addresses")
             return None
         binding = bind_experts(experts)
-    return binding.runner(x, top_k, router_tensors)
+    return binding.runner(x, top_k, router_tensors, experts if may_train else None)
 
 
-def grouped_forward(experts: nn.Module, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor | None:
+def grouped_forward(
+    experts: nn.Module, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, may_train: bool = False
+) -> Tensor | None:
     """The weighted sum of each token's experts, or None where they must be called one by one."""
     if not is_eager(x) or x.dim() != 2 or topk_ids.shape != topk_weights.shape:
         return None
-    run = grouped_runner(experts, x, topk_ids.shape[-1], [topk_weights])
+    run = grouped_runner(experts, x, topk_ids.shape[-1], [topk_weights], may_train)
     return run(x, topk_ids, topk_weights) if run else None
 
 
