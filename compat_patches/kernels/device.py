@@ -35,6 +35,11 @@ class GpuInfo(NamedTuple):
         """Whether a kernel may begin while the one before it ends: programmatic dependent launch."""
         return self.capability[0] == 9 and self.unpacks_in_registers
 
+    @property
+    def has_pipelined_kernel(self) -> bool:
+        """Whether triton/jit/pipelined runs. Gluon is still changing, so only the releases that were tested get it."""
+        return self.capability[0] == 9 and self.triton in ((3, 6), (3, 7))
+
 
 @functools.cache
 def triton_release() -> tuple[int, int] | None:

@@ -23,6 +23,7 @@ def for_matmul(tiling: Tiling, act_order: bool, tile: Tile, gpu: GpuInfo) -> dic
         "NUM_STAGES": tile.stages,
         "USE_WGMMA": gpu.capability[0] == 9 and tile.warps >= 4,
         **launch_options(tile.warps, gpu.has_pdl and tile.block_m <= 32, tile.stages),
+        **({"maxnreg": tile.registers} if tile.registers else {}),
     }
 
 

@@ -22,7 +22,7 @@ from torch import Tensor
 from ..device import GpuInfo, gpu_info
 
 _PRIVATE_LAUNCHERS = ((3, 1), (3, 6), (3, 7))
-LARGEST_KEPT_SCRATCH = 1 << 20  # floats; beyond this, the kernel takes far longer than an allocation
+LARGEST_KEPT_SCRATCH = 5 << 20  # floats: enough for every launch of jit/pipelined on an H100
 
 _Launcher = Callable[[tuple[int, ...], tuple[float, ...]], None]  # of the grid and stream, and the kernel's arguments
 

@@ -29,7 +29,7 @@ class TritonKernel(LinearKernel):
         self._device = self._plan.device
         constants = constexprs.for_dequantize(self._tiling, spec.act_order, self._device.gpu)
         self._dequantize = CompiledKernel(dequantize_kernel, (dtype, *spec.dtypes[:4]), constants)
-        self._device.load([*self._plan.kernels.values(), self._dequantize])
+        self._device.load([*self._plan.kernels, self._dequantize])
         (k, n), tiling = spec.layout.shape, self._tiling
         self._dense_shape = (n, k) if tiling.expands_transposed else (k, n)
         self._dense_grid = (tiling.column_tiles(DEQUANTIZE_TILE), ceil_div(k, DEQUANTIZE_TILE.block_k), 1)

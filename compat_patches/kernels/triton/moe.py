@@ -40,7 +40,7 @@ class MoeKernel:
             weights_type: CompiledKernel(combine_kernel, (dtype, dtype, torch.int64, weights_type), constants)
             for weights_type in (dtype, torch.float32)
         }
-        products = [kernel for plan in (*self._gate_up, *self._down) for kernel in plan.kernels.values()]
+        products = [kernel for plan in (*self._gate_up, *self._down) for kernel in plan.kernels]
         self._device.load([*products, self._route, self._silu.kernel, *self._combine.values()])
 
     def loop_is_faster(self, tokens: int, top_k: int) -> bool:

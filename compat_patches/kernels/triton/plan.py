@@ -11,9 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...formats import Layout
 from ...formats.bit_fields import ceil_div
 from ..interface import WeightSpec
-from . import constexprs
+from . import constexprs, pipelined
 from .heuristics import ExpertBlocks, choose_launch, choose_splits
 from .jit.act_order_gemv import act_order_gemv_kernel
 from .jit.grouped import grouped_kernel
@@ -54,6 +55,9 @@ class Plan:
         self.tiles = tiling.usable_tiles(spec.act_order, gpu, dtype)
         if spec.act_order and weights is not Weights.ONE:  # its kernel for one row reads no table
             self.tiles = tuple(tile for tile in self.tiles if not tile.is_gemv)
+        piped = pipelined.tiles_for(spec, dtype, gpu) if weights is Weights.ONE else ()
+        if piped:
+            self.tiles = tuple(tile for tile in self.tiles if tile.block_m < pipelined.FEWEST_ROWS)
         pointers = (dtype, dtype, torch.float32, *spec.dtypes)
         if weights is Weights.ONE:
             self._sizes: tuple[int, ...] = (self.width, layout.in_features, layout.groups, tiling.period)
@@ -69,10 +73,15 @@ class Plan:
             constants |= {"MOE": weights is not Weights.TABLE, "HAS_GAPS": weights is Weights.SOME_EXPERTS}
             return CompiledKernel(grouped_kernel, (*pointers, torch.int64, torch.int32), constants)
 
-        self.kernels = {tile: kernel_for(tile) for tile in self.tiles}
+        self._tiled = {tile: kernel_for(tile) for tile in self.tiles}
+        self._pipelined = {tile: _pipelined_kernel(layout, tile, pointers) for tile in piped}
+        self.kernels = [*self._tiled.values(), *self._pipelined.values()]
 
     def _for_rows(self, rows: int) -> Launch | None:
         """None where expanding the weight and calling cuBLAS is faster."""
+        if self._pipelined and rows >= pipelined.FEWEST_ROWS:
+            schedule = pipelined.choose_schedule(self._whole, rows, self.device.gpu)
+            return schedule and self._pipelined_launch(schedule, rows)
         chosen = choose_launch(self._whole, self.tiles, rows, self.device.gpu) if self.tiles and rows else None
         if chosen is None:
             return None
@@ -101,7 +110,20 @@ class Plan:
         # The counters, then the partial sums, as `store_sums` lays them out.
         floats = ceil_div(blocks * columns, 16) * 32 + splits * rows * columns * tile.block_n if splits > 1 else 0
         numbers = (rows, splits, int(self._spec.has_bias), *self._sizes, *routing)
-        return Launch(self.kernels[tile], (blocks, columns, splits), numbers, floats)
+        return Launch(self._tiled[tile], (blocks, columns, splits), numbers, floats)
+
+    def _pipelined_launch(self, schedule: pipelined.Schedule, rows: int) -> Launch:
+        sizes = (rows, int(self._spec.has_bias), self.width, self._whole.in_features)
+        numbers = (*sizes, schedule.whole, schedule.sharers)
+        return Launch(self._pipelined[schedule.tile], (schedule.programs, 1, 1), numbers, schedule.scratch_floats)
+
+
+def _pipelined_kernel(
+    layout: Layout, tile: pipelined.PipelinedTile, pointers: tuple[torch.dtype, ...]
+) -> CompiledKernel:
+    from .jit.pipelined.kernel import pipelined_kernel  # older releases of Triton have no Gluon to import
+
+    return CompiledKernel(pipelined_kernel, pointers, pipelined.constexprs(layout, tile))
 
 
 plan_for = functools.cache(Plan)

@@ -25,6 +25,7 @@ class Tile(NamedTuple):
     shortest: int = 1024  # inputs that a split needs to repay adding up the partial sums
     unpacking: int = 24  # what each block of rows pays to unpack the weight again, as a number of rows
     is_staged: bool = False  # whether jit/staged.py runs it
+    registers: int = 0  # for each thread, where the compiler would choose badly
 
     @property
     def is_gemv(self) -> bool:
@@ -67,6 +68,11 @@ class Tiling:
             return *self._gemv_tiles(act_order), Tile(16, 128, step, 4, 1, resident=3, shortest=512, is_staged=True)
         # Triton 3.1 cannot prefetch a load whose address comes from another.
         return *self._gemv_tiles(act_order), Tile(16, 128, 64, warps=4, stages=1 if act_order else 2, resident=4)
+
+    def can_be_pipelined(self, act_order: bool) -> bool:
+        """Whether jit/pipelined reads this layout."""
+        k, n = self.layout.shape
+        return self.layout.bits == 4 and self._longest_run(act_order) >= 32 and k % 128 == 0 and n % 32 == 0
 
     def span(self, act_order: bool, tile: Tile) -> int:
         """How many weights of a tile share a scale."""
@@ -114,9 +120,11 @@ class Tiling:
         regroups = lean and gpu.triton <= (3, 7)  # Triton 3.9 has no need of it
         resident = 4 if bits < 4 else 2  # narrow codes take more arithmetic per byte
         sixteen = Tile(16, 128, 128, 2, 4, adjacent, 2, regroups, 512) if lean else Tile(16, 128, 128, 4, 4, adjacent)
+        narrow = [Tile(8, 128, 128, 2, 4, adjacent, resident, regroups, shortest=512), sixteen]
+        if bits == 4 and self._longest_run(act_order) == 64:  # a step within one group scales its sums, not its weights
+            narrow = [tile._replace(block_k=64, stages=7) for tile in narrow]
         return (
-            Tile(8, 128, 128, 2, 4, adjacent, resident, regroups, shortest=512),
-            sixteen,
+            *narrow,
             Tile(32, 128, 128, 4, 3, adjacent=4, shortest=512),
             Tile(64, 128, 128, 4, 3, adjacent=4),
             Tile(128, 128, 64, 4, 4, adjacent=4),
@@ -125,6 +133,10 @@ class Tiling:
 
 class AwqTiling(Tiling):
     _narrow_adjacent = 8
+
+    def _gemv_tiles(self, act_order: bool) -> tuple[Tile, ...]:
+        # Triton 3.2 would take 96, which leaves room for five programs instead of seven.
+        return tuple(tile._replace(registers=72) for tile in super()._gemv_tiles(act_order))
 
 
 class GptqTiling(Tiling):
@@ -148,6 +160,11 @@ class GptqTiling(Tiling):
 
 class FloatZerosTiling(GptqTiling):
     _has_staged_form = False
+
+    def _register_tiles(self, act_order: bool, gpu: GpuInfo) -> tuple[Tile, ...]:
+        # ptxas would make do with far fewer registers, and have fewer loads in flight.
+        tiles = super()._register_tiles(act_order, gpu)
+        return tuple(tile._replace(registers=200) if tile.block_m <= 16 and tile.regroups else tile for tile in tiles)
 
 
 class HqqTiling(Tiling):

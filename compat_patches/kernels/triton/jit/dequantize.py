@@ -26,7 +26,7 @@ def dequantize_kernel(
     tile, start = tl.program_id(0), tl.program_id(1) * BLOCK_K
     centred, scale = unpack(
         qweight, scales, zeros, g_idx, tile, start, N, K, groups, period, FORMAT, BITS, GROUP_SIZE, SPAN, ZERO_OFFSET,
-        ACT_ORDER, N_ALIGN, K_ALIGN, BLOCK_N, BLOCK_K, tl.float16, 0, 1,
+        ACT_ORDER, N_ALIGN, K_ALIGN, BLOCK_N, BLOCK_K, tl.float16, 0, 1, False,
     )
     column, live = columns_of(tile, N, period, FORMAT, BITS, SPAN, N_ALIGN, BLOCK_N)
     column, live = column[:, None], live[:, None]

@@ -143,3 +143,27 @@ def subtract_zeros(
     bias = (0x64006400 if DTYPE == tl.float16 else 0x43004300) - (unit & 0x00100010) * 0x100
     zeros = repeat_columns(mask_and_set(zeros, mask, bias), codes.shape[1] // zeros.shape[1])
     return subtract(mask_and_set(codes, mask, bias), zeros, DTYPE)
+
+
+FRACTION = tl.constexpr(2.0**-9)  # of `code - zero`, which `subtract_float_zeros` gives
+
+
+@triton.jit
+def subtract_float_zeros(codes: tl.tensor, zeros: tl.tensor) -> tl.tensor:
+    """fp16 pairs of (code - zero) * FRACTION, as fast as `subtract_zeros`, whose bias would round a fractional zero.
+
+    The low half has its code at bit 0, and the high half at bit 4. Masked, they read as the subnormal numbers
+    code * 2**-24 and code * 2**-20. One multiply-add scales them by 2**15 and 2**11, and takes the zero off.
+    """
+    codes &= 0x00F0000F
+    zeros = from_floats((zeros.to(tl.float32) * -FRACTION).to(tl.float16), codes.shape[1])
+    if INTERPRETED:
+        factor = tl.where(tl.arange(0, 2 * codes.shape[1])[None, :] % 2 == 0, 2.0**15, 2.0**11)
+        exact = to_floats(codes, tl.float16).to(tl.float32) * factor + to_floats(zeros, tl.float16).to(tl.float32)
+        result = from_floats(exact.to(tl.float16), codes.shape[1])
+    else:
+        result = tl.inline_asm_elementwise(
+            "{.reg .b32 f; mov.b32 f, 0x68007800; fma.rn.f16x2 $0, $1, f, $2;}",
+            "=r,r,r", [codes, zeros], tl.int32, True, 1,
+        )
+    return result

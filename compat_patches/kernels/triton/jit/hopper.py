@@ -53,6 +53,15 @@ def wgmma_wait() -> tl.tensor:
 
 
 @triton.jit
+def exit_warps() -> None:
+    """Ends a group of warps with a job of its own, once its copies have arrived.
+
+    Triton would have them wait for another job. ptxas then allows them too few registers to let two products overlap.
+    """
+    tl.inline_asm_elementwise("cp.async.wait_all; exit;", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
 def assume_nothing(fact: tl.tensor) -> None:
     pass
 

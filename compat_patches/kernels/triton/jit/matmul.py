@@ -109,6 +109,8 @@ def tile_sums(
     WHOLE: tl.constexpr = K_ALIGN >= BLOCK_K
     # In a wide tile a thread's share of an AWQ word is one half, which holds every other column.
     STRIDE: tl.constexpr = 2 if FORMAT == "awq" and (ADJACENT > 1 and NUM_WARPS >= 4) else 1
+    # With one scale for a column's step, and fewer sums than weights, it is the sums that are scaled.
+    SCALES_SUMS: tl.constexpr = FORMAT != "hqq" and (SPAN == BLOCK_K and BLOCK_M <= 32)
     # The next kernel's prefetch should start as this one's last loads do, while its blocks can still spread evenly.
     handover = last - tl.maximum(3, (last - first) // 6)
     live_x = tl.full(x_rows.shape, 1, tl.int1) if BLOCK_M > 32 else live_row
@@ -123,11 +125,11 @@ def tile_sums(
         centred, scale = unpack(
             qweight, scales, zeros, g_idx, tile, start, N, K, groups, period, FORMAT, BITS, GROUP_SIZE, SPAN,
             ZERO_OFFSET, ACT_ORDER, N_ALIGN, K_ALIGN, BLOCK_N, BLOCK_K, UNPACKED, NUM_WARPS * 32 if ADJACENT > 1 else 0,
-            STRIDE,
+            STRIDE, SCALES_SUMS,
         )
         if UNPACKED != DTYPE:
             centred = from_floats(to_floats(centred, UNPACKED).to(tl.float32).to(DTYPE), BLOCK_K // 2)
-        if scale.shape[1] == 1 and BLOCK_M <= 32:  # there are fewer sums than weights, so scale the sums
+        if SCALES_SUMS:
             centred = to_mma_order(centred, NUM_WARPS, ADJACENT, STRIDE)
             sums = add_product(tl.zeros_like(total), centred, x_rows, live_x, start, K, WHOLE, ADJACENT, REGROUP)
             total += sums * to_mma_order(scale, NUM_WARPS, ADJACENT, STRIDE).to(tl.float32)

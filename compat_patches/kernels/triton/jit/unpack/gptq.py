@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..half2 import from_floats, pair_up, pick_bytes, subtract, subtract_zeros
+from ..half2 import FRACTION, from_floats, pair_up, pick_bytes, subtract, subtract_float_zeros, subtract_zeros
 from ..tile_ops import below, load_few, repeat_columns, words_in
 from .scales import group_of, load_groups, load_scales
 
@@ -70,6 +70,7 @@ def unpack_gptq(
     N: tl.tensor, K: tl.tensor, groups: tl.tensor, BITS: tl.constexpr, GROUP_SIZE: tl.constexpr, SPAN: tl.constexpr,
     ZERO_OFFSET: tl.constexpr, ACT_ORDER: tl.constexpr, N_ALIGN: tl.constexpr, K_ALIGN: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, DTYPE: tl.constexpr, THREADS: tl.constexpr, FLOAT_ZEROS: tl.constexpr,
+    SCALES_SUMS: tl.constexpr,
 ) -> "tuple[tl.tensor, tl.tensor]":
     column = tile * BLOCK_N + tl.arange(0, BLOCK_N)
     words, shift = load_fields(
@@ -96,15 +97,18 @@ def unpack_gptq(
         group = load_groups(g_idx + run, live, groups)
     else:
         group = group_of(run, GROUP_SIZE)
-    if FLOAT_ZEROS:  # a fraction would be lost beside the bias that `subtract_zeros` adds, so it is taken off apart
-        float_zero = load_scales(zeros, group, live, tile, N, N_ALIGN, BLOCK_N, THREADS, 1)
-        zero = tl.zeros((BLOCK_N, 1), tl.int32)
+    if FLOAT_ZEROS:
+        zero = load_scales(zeros, group, live, tile, N, N_ALIGN, BLOCK_N, THREADS, 1)
     else:
         zero = load_zeros(
             zeros, group, live, tile, N, BITS, SPAN, ZERO_OFFSET, N_ALIGN, BLOCK_N, BLOCK_K, THREADS, unit
         )
     scale = load_scales(scales, group, live, tile, N, N_ALIGN, BLOCK_N, THREADS, 1)
-    centred = subtract_zeros(codes, zero, unit, BITS, DTYPE)
-    if FLOAT_ZEROS:
-        centred = subtract(centred, from_floats(float_zero.to(DTYPE), BLOCK_K // 2), DTYPE)
+    if not FLOAT_ZEROS:
+        centred = subtract_zeros(codes, zero, unit, BITS, DTYPE)
+    elif SHIFTLESS and SCALES_SUMS:
+        centred, scale = subtract_float_zeros(codes, zero), scale.to(tl.float32) * (1 / FRACTION)
+    else:  # a fraction would be lost beside the bias that `subtract_zeros` adds, so it is taken off apart
+        centred = subtract_zeros(codes, tl.zeros((BLOCK_N, 1), tl.int32), unit, BITS, DTYPE)
+        centred = subtract(centred, from_floats(zero.to(DTYPE), BLOCK_K // 2), DTYPE)
     return centred, scale

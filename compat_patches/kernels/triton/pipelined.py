@@ -1,0 +1,110 @@
+"""Which layers Hopper's kernel for many rows takes (jit/pipelined), and how its tiles are divided among the programs.
+
+The choice goes by estimated microseconds, whose constants were fitted to timings on an H100.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from ...formats import Layout
+from ...formats.bit_fields import ceil_div
+from ..device import GpuInfo
+from ..interface import WeightSpec
+from .tiles import DEQUANTIZE_TILE, tiling_of
+
+FEWEST_ROWS = 17
+_MOST_ROWS = 4096  # beyond, expanding the weight costs too little to matter
+_COLUMNS = 128  # of a tile
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+class PipelinedTile(NamedTuple):
+    block_m: int
+    block_k: int
+    stages: int
+    step_time: float  # for `block_k` inputs
+
+
+TILES = (
+    PipelinedTile(32, 128, 8, 0.40),
+    PipelinedTile(64, 128, 7, 0.50),
+    PipelinedTile(128, 64, 8, 0.41),
+    PipelinedTile(256, 64, 5, 0.71),
+)
+
+
+class Schedule(NamedTuple):
+    """jit/pipelined/schedule.py explains `whole` and `sharers`."""
+
+    tile: PipelinedTile
+    programs: int
+    whole: int
+    sharers: int
+
+    @property
+    def scratch_floats(self) -> int:
+        """The flags, then a tile of partial sums for each program that may pass some on."""
+        sums = (self.sharers - 1) * self.tile.block_m * _COLUMNS
+        return sums and ceil_div(self.programs, 8) * 32 + sums
+
+
+def tiles_for(spec: WeightSpec, dtype: torch.dtype, gpu: GpuInfo) -> tuple[PipelinedTile, ...]:
+    """None of them for a weight or a GPU that the kernel does not take."""
+    _, scales, zeros = spec.dtypes[:3]
+    has_halves = dtype in _HALVES and scales in _HALVES and zeros in (scales, torch.int32)
+    if not (gpu.has_pipelined_kernel and has_halves and tiling_of(spec.layout).can_be_pipelined(spec.act_order)):
+        return ()
+    return TILES
+
+
+def constexprs(layout: Layout, tile: PipelinedTile) -> dict[str, Any]:
+    unpacking = tiling_of(layout).constexprs(False, DEQUANTIZE_TILE._replace(block_k=tile.block_k))
+    used = {name: unpacking[name] for name in ("FORMAT", "GROUP_SIZE", "SPAN", "ZERO_OFFSET", "BLOCK_K")}
+    # The 384 threads start with equal shares of the registers. The producer's then give most of theirs away.
+    options = {"num_warps": 4, "maxnreg": 168, "launch_pdl": True}
+    return {**used, "BLOCK_M": tile.block_m, "NUM_STAGES": tile.stages, **options}
+
+
+def choose_schedule(layout: Layout, rows: int, gpu: GpuInfo) -> Schedule | None:
+    """None where expanding the weight and calling cuBLAS is faster."""
+    if rows > _MOST_ROWS:
+        return None
+    options = (schedule for tile in TILES for schedule in schedules(layout, rows, tile, gpu))
+    best = min(options, key=lambda schedule: _time(layout, rows, schedule))
+    return best if _time(layout, rows, best) <= _expanding_time(layout, rows, gpu) else None
+
+
+def schedules(layout: Layout, rows: int, tile: PipelinedTile, gpu: GpuInfo) -> Iterator[Schedule]:
+    """Whole tiles only; or those of the last, partial wave shared by a few programs each, or among all."""
+    tiles, steps, slots = _count_tiles(layout, rows, tile), layout.in_features // tile.block_k, gpu.multiprocessors
+    yield Schedule(tile, min(tiles, slots), tiles, 1)
+    rest = tiles % slots
+    for sharers in (*(rest * each for each in (2, 3, 4, 6, 8)), slots):
+        schedule = Schedule(tile, slots if tiles > rest else sharers, tiles - rest, sharers)
+        is_small = schedule.scratch_floats * 4 < layout.in_features * layout.out_features * 2  # beside the dense weight
+        if rest < sharers <= min(slots, rest * steps, rest * 12) and is_small:
+            yield schedule
+
+
+def _count_tiles(layout: Layout, rows: int, tile: PipelinedTile) -> int:
+    return ceil_div(rows, tile.block_m) * ceil_div(layout.out_features, _COLUMNS)
+
+
+def _time(layout: Layout, rows: int, schedule: Schedule) -> float:
+    tile, programs, whole, sharers = schedule
+    steps, rest = layout.in_features // tile.block_k, _count_tiles(layout, rows, tile) - whole
+    time = 2.0 + ceil_div(whole, programs) * (steps * tile.step_time + 0.004 * tile.block_m)
+    if rest:
+        time += ceil_div(rest * steps, sharers) * tile.step_time
+        time += 1.0 + tile.block_m * (0.012 + 0.006 * (math.ceil(sharers / rest) - 1))
+    return time
+
+
+def _expanding_time(layout: Layout, rows: int, gpu: GpuInfo) -> float:
+    million_weights = layout.in_features * layout.out_features / 1e6
+    return 8 + million_weights * (0.8 + 0.00262 * rows * 132 / gpu.multiprocessors)
