@@ -18,6 +18,8 @@ from compat_patches.checkpoints.build import pack_layers
 from compat_patches.checkpoints.dialects import DIALECTS
 from compat_patches.checkpoints.files import Checkpoint
 from compat_patches.checkpoints.fill import Place, fill
+from compat_patches.formats import PackedWeight
+from compat_patches.layers.functional import dense_weight
 from compat_patches.layers.linear import QuantizedLinear
 from compat_patches.passes.prepare import prepare
 from tests import writers
@@ -80,6 +82,17 @@ def sorted_act_order(k: int, n: int) -> Built:
     layer = QuantizedLinear(packed(weight))
     prepare(layer)
     return layer, weight.dense
+
+
+def expanded(k: int, n: int) -> Built:
+    """Our kernel that expands the weight, and then cuBLAS, at any number of rows."""
+    weight = random_weight("awq", k, n, 128, device="cuda")
+    layout = packed(weight).layout
+
+    def multiply(x: Tensor, *tensors: Tensor) -> Tensor:
+        return x @ dense_weight(PackedWeight(layout, *tensors), x.dtype)
+
+    return Functional(multiply, weight.qweight, weight.scales, weight.zeros), weight.dense
 
 
 def hqq(k: int, n: int, bits: int, group_size: int) -> Built:
@@ -157,6 +170,7 @@ def installed(name: str) -> bool:
 
 
 FP16 = Contender("fp16", dense)
+EXPANDED = Contender("Expanding, then cuBLAS", expanded)
 
 
 def ours() -> list[Contender]:
@@ -172,7 +186,7 @@ def peers() -> list[Contender]:
         "gemlite": Contender("GemLite", gemlite),
         "humming": Contender("Humming", humming),
     }
-    return [contender for library, contender in libraries.items() if installed(library)]
+    return [contender for library, contender in libraries.items() if installed(library)] + [EXPANDED]
 
 
 def options() -> list[Contender]:

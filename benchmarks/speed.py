@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 
 import compat_patches
+from tests.older_card import pretend_to_be
 from tests.oracle import relative_error
 
 from . import contenders
@@ -24,7 +25,7 @@ from .timing import capture, machine, replay_microseconds, use_capturable_stream
 
 STANDARD_SHAPES = ((4096, 4096), (4096, 14336), (14336, 4096), (5120, 27648))
 OTHER_SHAPES = ((3584, 18944), (11008, 4096), (8192, 1024), (2304, 5760), (8192, 28672))
-STANDARD_ROWS = (1, 16, 128, 512, 2048)
+STANDARD_ROWS = (1, 16, 32, 64, 128, 256, 512, 2048)
 ODD_ROWS = (1, 3, 11, 27, 50, 77, 200, 333, 900)
 BYTES_IN_ROTATION = 200e6  # several times the L2 cache
 
@@ -115,22 +116,25 @@ def main() -> None:
     parser.add_argument("--all", action="store_true", help="also time other options, shapes and row counts")
     parser.add_argument("--formats", action="store_true", help="time only our loader's layer for each kind of file")
     parser.add_argument("--mixtral-offloading", metavar="CHECKOUT", help="also time HQQ, against this checkout")
+    parser.add_argument("--as-card", type=int, metavar="SM", help="on Hopper, run the code that this GPU would get")
     arguments = parser.parse_args()
     if not torch.cuda.is_available() or not (arguments.formats or contenders.ours()):
         parser.error("this needs an NVIDIA GPU, and without --formats also autoawq or auto-gptq")
 
     tables = {"Standard shapes": (contenders.ours() + contenders.peers(), STANDARD_SHAPES, STANDARD_ROWS)}
     if arguments.formats:
-        tables = {"Formats": (contenders.formats(), STANDARD_SHAPES, STANDARD_ROWS[:3])}
+        tables = {"Formats": (contenders.formats(), STANDARD_SHAPES, (1, 16, 128))}
     if arguments.all:
-        tables["Options"] = (contenders.options(), STANDARD_SHAPES, STANDARD_ROWS)
+        tables["Options"] = (contenders.options(), STANDARD_SHAPES, (1, 16, 128, 512, 2048))
     if arguments.mixtral_offloading:
         sys.path.insert(0, arguments.mixtral_offloading)
-        tables["HQQ"] = (contenders.mixtral_offloading(), STANDARD_SHAPES, STANDARD_ROWS[:4])
+        tables["HQQ"] = (contenders.mixtral_offloading(), STANDARD_SHAPES, (1, 16, 128, 512))
     if arguments.all:
         tables["Other shapes, odd row counts"] = (contenders.ours() + contenders.peers()[:1], OTHER_SHAPES, ODD_ROWS)
 
-    print(machine())
+    if arguments.as_card:
+        pretend_to_be(arguments.as_card)
+    print(machine(), f"with the code for sm_{arguments.as_card}" if arguments.as_card else "")
     use_capturable_stream()
     torch.manual_seed(0)
     results = {}

@@ -5,7 +5,6 @@ The choice goes by estimated microseconds, whose constants were fitted to timing
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -20,21 +19,28 @@ from .tiles import DEQUANTIZE_TILE, tiling_of
 FEWEST_ROWS = 17
 _MOST_ROWS = 4096  # beyond, expanding the weight costs too little to matter
 _COLUMNS = 128  # of a tile
+_RING_BYTES = 210 << 10  # of the 227 KB of shared memory. A finished tile passes through the rest
 _HALVES = (torch.float16, torch.bfloat16)
+
+_STARTING = 2.0
+_WAITING = 1.25  # for the partial sums of other programs
+_MOVING_A_ROW = 0.0057  # of a tile's sums, to or from memory
+_THROTTLING = 9.4e-6  # for each input of each row of a tile: the busier the card, the lower its clock
+_EXPANDING = 0.87e-6  # for each weight
+_DENSE_PRODUCT = 0.343e-6  # cuBLAS on one multiprocessor, for each weight and row
 
 
 class PipelinedTile(NamedTuple):
     block_m: int
     block_k: int
-    stages: int
     step_time: float  # for `block_k` inputs
 
 
 TILES = (
-    PipelinedTile(32, 128, 8, 0.40),
-    PipelinedTile(64, 128, 7, 0.50),
-    PipelinedTile(128, 64, 8, 0.41),
-    PipelinedTile(256, 64, 5, 0.71),
+    PipelinedTile(32, 128, 0.42),
+    PipelinedTile(64, 128, 0.495),
+    PipelinedTile(128, 128, 0.72),
+    PipelinedTile(256, 64, 0.65),
 )
 
 
@@ -65,9 +71,10 @@ def tiles_for(spec: WeightSpec, dtype: torch.dtype, gpu: GpuInfo) -> tuple[Pipel
 def constexprs(layout: Layout, tile: PipelinedTile) -> dict[str, Any]:
     unpacking = tiling_of(layout).constexprs(False, DEQUANTIZE_TILE._replace(block_k=tile.block_k))
     used = {name: unpacking[name] for name in ("FORMAT", "GROUP_SIZE", "SPAN", "ZERO_OFFSET", "BLOCK_K")}
+    stage_bytes = tile.block_k * (2 * tile.block_m + _COLUMNS // 2 + 8 * _COLUMNS // used["SPAN"])
     # The 384 threads start with equal shares of the registers. The producer's then give most of theirs away.
     options = {"num_warps": 4, "maxnreg": 168, "launch_pdl": True}
-    return {**used, "BLOCK_M": tile.block_m, "NUM_STAGES": tile.stages, **options}
+    return {**used, "BLOCK_M": tile.block_m, "NUM_STAGES": min(8, _RING_BYTES // stage_bytes), **options}
 
 
 def choose_schedule(layout: Layout, rows: int, gpu: GpuInfo) -> Schedule | None:
@@ -75,8 +82,8 @@ def choose_schedule(layout: Layout, rows: int, gpu: GpuInfo) -> Schedule | None:
     if rows > _MOST_ROWS:
         return None
     options = (schedule for tile in TILES for schedule in schedules(layout, rows, tile, gpu))
-    best = min(options, key=lambda schedule: _time(layout, rows, schedule))
-    return best if _time(layout, rows, best) <= _expanding_time(layout, rows, gpu) else None
+    best = min(options, key=lambda schedule: _time(layout, rows, schedule, gpu))
+    return best if _time(layout, rows, best, gpu) <= _expanding_time(layout, rows, gpu) else None
 
 
 def schedules(layout: Layout, rows: int, tile: PipelinedTile, gpu: GpuInfo) -> Iterator[Schedule]:
@@ -95,16 +102,20 @@ def _count_tiles(layout: Layout, rows: int, tile: PipelinedTile) -> int:
     return ceil_div(rows, tile.block_m) * ceil_div(layout.out_features, _COLUMNS)
 
 
-def _time(layout: Layout, rows: int, schedule: Schedule) -> float:
+def _time(layout: Layout, rows: int, schedule: Schedule, gpu: GpuInfo) -> float:
     tile, programs, whole, sharers = schedule
-    steps, rest = layout.in_features // tile.block_k, _count_tiles(layout, rows, tile) - whole
-    time = 2.0 + ceil_div(whole, programs) * (steps * tile.step_time + 0.004 * tile.block_m)
+    steps, tiles = layout.in_features // tile.block_k, _count_tiles(layout, rows, tile)
+    waves, rest = ceil_div(whole, programs), tiles - whole
+    longest = waves * steps + ceil_div(rest * steps, sharers)
+    throttling = tiles * steps * tile.block_m * tile.block_k / gpu.multiprocessors * _THROTTLING
+    time = _STARTING + longest * tile.step_time + throttling + waves * tile.block_m * _MOVING_A_ROW
     if rest:
-        time += ceil_div(rest * steps, sharers) * tile.step_time
-        time += 1.0 + tile.block_m * (0.012 + 0.006 * (math.ceil(sharers / rest) - 1))
+        # Each sharer's sums are moved once, and the result too. Stretches that straddle tiles add one more.
+        moves = 1 + ceil_div(sharers, rest) + bool(sharers % rest)
+        time += _WAITING + moves * tile.block_m * _MOVING_A_ROW
     return time
 
 
 def _expanding_time(layout: Layout, rows: int, gpu: GpuInfo) -> float:
-    million_weights = layout.in_features * layout.out_features / 1e6
-    return 8 + million_weights * (0.8 + 0.00262 * rows * 132 / gpu.multiprocessors)
+    weights = layout.in_features * layout.out_features
+    return 2 * _STARTING + weights * (_EXPANDING + rows * _DENSE_PRODUCT / gpu.multiprocessors)

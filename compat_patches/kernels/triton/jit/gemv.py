@@ -15,6 +15,8 @@ import triton.language as tl
 
 from .half2 import INTERPRETED
 from .tile_ops import below, words_in
+from .unpack.awq import awq_shift
+from .unpack.gptq import packed_zeros
 from .unpack.scales import group_of
 
 RUN = tl.constexpr(32)
@@ -45,7 +47,7 @@ def awq_sums(
     WORDS: tl.constexpr = BLOCK_N // 8
     stride, place = words_in(N, N_ALIGN, 4), tl.arange(0, 8)[None, None, :]
     word = tile * WORDS + tl.arange(0, WORDS)[None, :, None]
-    live, shift = below(word, stride, N_ALIGN >= BLOCK_N), place % 2 * 16 + place // 2 * 4
+    live, shift = below(word, stride, N_ALIGN >= BLOCK_N), awq_shift(place)
     drop = shift // 24 * 8  # the two highest codes must first move below bit 24
     total = tl.zeros((BLOCK_K // RUN, WORDS, 8), tl.float32)
     for step in range(first, last):
@@ -109,15 +111,3 @@ def gptq_sums(
         scale = tl.load(scales + group * N + column, mask=live).to(tl.float32)
         total += tl.where(start < K, (products * BACK - zero.to(tl.float32) * inputs) * scale, 0.0)
     return tl.sum(total, 0)
-
-
-@triton.jit
-def packed_zeros(
-    rows: tl.tensor, column: tl.tensor, live: tl.tensor, BITS: tl.constexpr, ZERO_OFFSET: tl.constexpr
-) -> tl.tensor:
-    """GPTQ's zero points of these columns, from pointers to rows of `qzeros`."""
-    word, shift = column * BITS // 32, column * BITS % 32
-    stored = (tl.load(rows + word, mask=live).to(tl.uint32, bitcast=True) >> shift).to(tl.int32)
-    if BITS == 3:
-        stored |= tl.load(rows + word + 1, mask=live & (shift > 29), other=0) << (32 - shift) % 32
-    return stored + ZERO_OFFSET & 2**BITS - 1

@@ -12,9 +12,10 @@ The loop fetches its next words by itself. Triton 3.1 and 3.2 abort the process 
 import triton
 import triton.language as tl
 
-from .gemv import packed_zeros
 from .mma import dot
 from .tile_ops import below, words_in
+from .unpack.awq import awq_shift
+from .unpack.gptq import packed_zeros
 from .unpack.scales import group_of
 
 
@@ -41,7 +42,7 @@ def staged_sums(
     if FORMAT == "awq":  # the tile has the first column of every word, then the second, and so on
         column = tile * BLOCK_N + column % WORDS * 8 + column // WORDS
         across, down, width = tile * WORDS + tl.arange(0, WORDS), tl.arange(0, BLOCK_K), stride
-        shift = place % 2 * 16 + place // 2 * 4
+        shift = awq_shift(place)
     else:
         column += tile * BLOCK_N
         across, down, width = tile * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K // 8), N
@@ -57,7 +58,7 @@ def staged_sums(
         inputs = tl.load(x_rows + step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :])
         scale = tl.load(scales + group * N + column, mask=live).to(tl.float32)
         if FORMAT == "awq":
-            zero = tl.load(zeros + group * stride + column // 8, mask=live) >> column % 2 * 16 + column % 8 // 2 * 4
+            zero = tl.load(zeros + group * stride + column // 8, mask=live) >> awq_shift(column % 8)
         else:
             zero = packed_zeros(zeros + group * stride, column, live, 4, ZERO_OFFSET)
         codes = tl.permute(sixteen_plus(words >> shift, inputs.dtype), (1, 0, 2))

@@ -24,7 +24,9 @@ def consume(
     pdl_wait()
     for index in range(count_pieces(job, steps)):
         tile, first, last = piece(index, job, steps)
-        sums, stage, phase = multiply_steps(ring, last - first, stage, phase, CONSUMER, FORMAT, SPAN, ZERO_OFFSET, STORED)
+        sums, stage, phase = multiply_steps(
+            ring, last - first, stage, phase, CONSUMER, FORMAT, SPAN, ZERO_OFFSET, STORED
+        )
         if last < steps:
             pass_on(sums, scratch, CONSUMER)
         else:
@@ -89,8 +91,7 @@ def store_tile(
         own = left + column_of(CONSUMER * 64 + gl.arange(0, 64, gl.SliceLayout(0, sums.type.layout)), FORMAT)
         sums += gl.load(bias + own, own < N, 0.0).to(gl.float32)[None, :]
     values = sums.to(out.dtype.element_ty)
-    VECTOR: gl.constexpr = 4 if FORMAT == "awq" else 8  # neighbouring columns that a thread stores at once
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, VECTOR], [VECTOR // 2, 64 // VECTOR], [4, 1], [1, 0])
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0])
     row = top + gl.arange(0, BLOCK_M, gl.SliceLayout(1, LAYOUT))[:, None]
     index = gl.arange(0, 64, gl.SliceLayout(0, LAYOUT))[None, :]
     if FORMAT == "awq":  # this consumer's four columns of each word go back into their order

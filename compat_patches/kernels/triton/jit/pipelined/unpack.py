@@ -8,6 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..half2 import low_half, mask_and_set, multiply, pick_bytes, subtract
+from ..unpack.awq import awq_shift
 from .columns import column_of
 
 PAIRS = gl.constexpr(gl.BlockedLayout([1, 2, 1], [1, 8, 4], [1, 4, 1], [2, 1, 0]))
@@ -49,7 +50,7 @@ def read_group(
         zero = float_pairs(zero_words, column, STORED, DTYPE)
     else:
         unit, bias = unit_and_bias(FORMAT, DTYPE)
-        shift = column % 2 * 16 + column % 8 // 2 * 4 if FORMAT == "awq" else column % 8 * 4
+        shift = awq_shift(column % 8) if FORMAT == "awq" else column % 8 * 4
         zero = ((zero_words >> shift) + ZERO_OFFSET & 15) * unit + bias
     return float_pairs(scale_words, column, STORED, DTYPE), zero
 

@@ -9,6 +9,12 @@ from .scales import group_of, load_scales
 
 
 @triton.jit
+def awq_shift(place: tl.tensor) -> tl.tensor:
+    """The bit at which the code of a word's column, from 0 to 7, starts."""
+    return place % 2 * 16 + place // 2 * 4
+
+
+@triton.jit
 def nibble_pairs(words: tl.tensor, PAIRS: tl.constexpr, DTYPE: tl.constexpr) -> "tuple[tl.tensor, tl.tensor]":
     """From [a, b] words, the pairs of their 8a columns, and the `unit` that `subtract_zeros` needs."""
     column = tl.arange(0, words.shape[0] * 8)[:, None]

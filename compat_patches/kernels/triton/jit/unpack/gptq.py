@@ -65,6 +65,18 @@ def load_zeros(
 
 
 @triton.jit
+def packed_zeros(
+    rows: tl.tensor, column: tl.tensor, live: tl.tensor, BITS: tl.constexpr, ZERO_OFFSET: tl.constexpr
+) -> tl.tensor:
+    """GPTQ's zero points of these columns, from pointers to rows of `qzeros`."""
+    word, shift = column * BITS // 32, column * BITS % 32
+    stored = (tl.load(rows + word, mask=live).to(tl.uint32, bitcast=True) >> shift).to(tl.int32)
+    if BITS == 3:
+        stored |= tl.load(rows + word + 1, mask=live & (shift > 29), other=0) << (32 - shift) % 32
+    return stored + ZERO_OFFSET & 2**BITS - 1
+
+
+@triton.jit
 def unpack_gptq(
     qweight: tl.tensor, scales: tl.tensor, zeros: tl.tensor, g_idx: tl.tensor, tile: tl.tensor, start: tl.tensor,
     N: tl.tensor, K: tl.tensor, groups: tl.tensor, BITS: tl.constexpr, GROUP_SIZE: tl.constexpr, SPAN: tl.constexpr,
