@@ -57,7 +57,9 @@ def speed(statuses: list[Status]) -> list[str]:
     """What decides the speed of a model that runs on our layers."""
     back_end, by_id = _back_end(), {status.id: status for status in statuses}
     if back_end.startswith("plain torch"):
-        return ["slow: plain torch expands each weight on every call, so a packed model saves memory, and no time"]
+        slow = "slow: plain torch expands each weight on every call, so a packed model saves memory, and no time"
+        exception = "the exception is our loader's 4-bit layers, which decode faster than dense float32 ones"
+        return [slow, exception] if "int4 operator" in back_end else [slow]
     if not back_end.startswith("our"):
         return []
     return [

@@ -41,7 +41,7 @@ def describe_back_end(preference: str) -> str:
     gpu = triton.NOT_WANTED if preference == "torch" else gpu_info(device)
     if not isinstance(gpu, GpuInfo):
         has_operator = preference != "torch" and device.type == "cpu" and cpu.has_operator()
-        return f"plain torch runs, because {gpu}" + "; 4-bit layers use its int4 operator" * has_operator
+        return f"plain torch runs, because {gpu}" + "; our loader's 4-bit layers use its int4 operator" * has_operator
     if failure := triton.failure_on(device):
         return f"plain torch runs, because {failure}"
     if not gpu.has_tensor_cores(torch.float16):
