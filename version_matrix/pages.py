@@ -38,7 +38,7 @@ off and then on, as `compat-patches verify` does. The files in `version_matrix/r
 | Cell | Meaning |
 |---|---|
 | fixed | The fault shows with the patch off, and not with it on. |
-| absent | The fault does not show, and the patch stays off. |
+| absent | The fault does not show, even with the patch off. |
 | **broken** | The fault shows with the patch on. |
 | - | Not run: the stack lacks the library, the probe needs a GPU, or it cannot run on that release. |
 | (G) | Run on a GPU. |
