@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 
+from compat_patches import kernels
 from compat_patches.formats import AwqLayout, FloatZerosLayout, GptqLayout
 from compat_patches.kernels.device import GpuInfo, gpu_info, triton_release
 from compat_patches.kernels.interface import WeightSpec
@@ -40,9 +41,9 @@ def test_every_schedule_takes_each_step_once_and_no_sharer_is_idle(tile):
     for k, n, rows in itertools.product((128, 896, 2048), (32, 1024, 18944), (17, 300)):
         layout, tiles = AwqLayout(4, k, n, 128), -(-rows // tile.block_m) * -(-n // 128)
         for schedule in pipelined.schedules(layout, rows, tile, H100):
-            taken = [pieces_of(program, schedule, tiles, k // tile.block_k) for program in range(schedule.programs)]
+            taken = [pieces_of(program, schedule, tiles, k // 128) for program in range(schedule.programs)]
             every = sorted(step for whole, shared in taken for step in (*whole, *shared))
-            assert every == list(itertools.product(range(tiles), range(k // tile.block_k)))
+            assert every == list(itertools.product(range(tiles), range(k // 128)))
             if schedule.whole < tiles:
                 assert all(1 <= len({tile for tile, _ in shared}) <= 2 for _, shared in taken[: schedule.sharers])
             assert schedule.scratch_floats * 4 < k * n * 2 and schedule.scratch_floats <= launcher.LARGEST_KEPT_SCRATCH
@@ -50,8 +51,11 @@ def test_every_schedule_takes_each_step_once_and_no_sharer_is_idle(tile):
 
 def test_the_choice_fills_the_card_and_leaves_long_prompts_to_cublas():
     for k, n in ((4096, 4096), (14336, 4096), (4096, 14336)):
-        assert pipelined.choose_schedule(AwqLayout(4, k, n, 128), 128, H100).programs > 0.8 * H100.multiprocessors
-        assert pipelined.choose_schedule(AwqLayout(4, k, n, 128), 8192, H100) is None
+        assert (
+            pipelined.choose_schedule(AwqLayout(4, k, n, 128), pipelined.TILES, 128, H100).programs
+            > 0.8 * H100.multiprocessors
+        )
+        assert pipelined.choose_schedule(AwqLayout(4, k, n, 128), pipelined.TILES, 8192, H100) is None
 
 
 @pytest.mark.parametrize(
@@ -83,9 +87,13 @@ def compile_tiles():
 
     from compat_patches.kernels.triton.jit.pipelined.kernel import pipelined_kernel as kernel
 
-    # Each tile once, with the groups that need the most shared memory.
-    layouts = (FloatZerosLayout(4, 4096, 4096, 32), GptqLayout(4, 4096, 4096, 32, 1), AwqLayout(4, 4096, 4096, 32))
-    for tile, layout, dtype in zip(pipelined.TILES, itertools.cycle(layouts), itertools.cycle(("fp16", "bf16"))):
+    # Each tile once, with groups that fill its shared memory.
+    layouts = [
+        FloatZerosLayout(4, 4096, 4096, 32),
+        GptqLayout(4, 4096, 4096, 32, 1),
+        *[AwqLayout(4, 4096, 4096, 64)] * 2,
+    ]
+    for tile, layout, dtype in zip(pipelined.TILES, layouts, itertools.cycle(("bf16", "fp16"))):
         pointers = dict.fromkeys(("x", "out", "scales", "bias"), dtype)
         pointers |= {"scratch": "fp32", "qweight": "i32", "zeros": "i32", "g_idx": "i32"}
         variant = pipelined.constexprs(layout, tile)
@@ -101,6 +109,7 @@ def compile_tiles():
         print(tile.block_m)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     not H100._replace(triton=triton_release()).has_pipelined_kernel, reason="this release of Triton does not get it"
 )
@@ -119,8 +128,6 @@ def card(fresh_kernels):
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES)
 def test_every_tile_and_schedule_is_right_whatever_scratch_held(case, card, monkeypatch):
-    from compat_patches import kernels
-
     format, group, options = CASES[case]
     weight = random_weight(format, 1152, 8864, group, device="cuda", **options)  # the last tile has 32 columns
     bias, fills = torch.randn(8864).to(weight.scales) * 0.1, itertools.cycle((0, -1, 0x7FA6D2B9))
@@ -129,8 +136,8 @@ def test_every_tile_and_schedule_is_right_whatever_scratch_held(case, card, monk
         return like.new_full((floats,), next(fills), dtype=torch.int32).view(torch.float32)
 
     monkeypatch.setattr(launcher.Device, "scratch", dirty_scratch)
-    shared = 0
-    for tile, blocks in itertools.product(pipelined.TILES, (1, 2)):
+    tiles, shared = pipelined.tiles_for(WeightSpec.of(packed(weight)), bias.dtype, card), 0
+    for tile, blocks in itertools.product(tiles, (1, 2)):
         x = torch.randn(blocks * tile.block_m - 5, 1152).to(weight.scales)
         for schedule in pipelined.schedules(packed(weight).layout, len(x), tile, card):
             monkeypatch.setattr(pipelined, "choose_schedule", lambda *_, chosen=schedule: chosen)
@@ -139,4 +146,14 @@ def test_every_tile_and_schedule_is_right_whatever_scratch_held(case, card, monk
             assert_product(first, x, weight, bias)
             assert all(torch.equal(other, first) for other in others)
             shared += schedule.sharers > 1
-    assert shared >= 2 * len(pipelined.TILES)
+    assert shared >= 2 * len(tiles) >= 6
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("stored", "given"), [(torch.float16, torch.bfloat16), (torch.bfloat16, torch.float16)])
+def test_the_chosen_schedule_with_scales_of_another_type(stored, given, card):
+    weight = random_weight("awq", 2304, 1024, 128, dtype=stored, device="cuda")
+    for rows in (17, 33, 77, 200, 333):
+        assert pipelined.choose_schedule(packed(weight).layout, pipelined.TILES, rows, card) or rows > 128
+        x = torch.randn(rows, 2304, device="cuda").to(given)
+        assert_product(linear(x, weight), x, weight)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from compat_patches.formats import PackedWeight
 from compat_patches.kernels.device import gpu_info
-from compat_patches.kernels.triton import heuristics, launcher, plan
+from compat_patches.kernels.triton import heuristics, launcher, pipelined, plan
 from tests.oracle import TOLERANCE, assert_product, random_weight, relative_error
 
 from .calls import expand, linear
@@ -65,6 +65,7 @@ def tiles_by_rows_alone(monkeypatch, fresh_kernels):
         return tile and (tile, 2 if rows > 32 and layout.in_features > tile.block_k else 1)
 
     monkeypatch.setattr(plan, "choose_launch", choose_launch)
+    monkeypatch.setattr(pipelined, "tiles_for", lambda *layer: ())  # test_pipelined.py has that kernel
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -101,6 +102,8 @@ def test_the_form_for_old_releases_and_cards(case, rows, device, monkeypatch, fr
 
 @pytest.mark.parametrize("format", ["awq", "gptq", "hqq"])
 def test_split_sums_are_right_and_repeatable_whatever_scratch_held(format, device, monkeypatch):
+    if format == "hqq" and not gpu_info(torch.empty(1, device=device).device).has_tensor_cores(torch.float16):
+        pytest.skip("without tensor cores this format is expanded, and nothing is split")
     weight = random_weight(format, 2176, 128, 128 if format != "hqq" else 64, device=device)
     x, bias = inputs(2, weight), torch.randn(128).to(weight.scales)
     sizes, results = [], []

@@ -37,6 +37,13 @@ def test_a_prompt_keeps_most_of_the_card_busy_however_small_the_layer(k, n):
     assert ceil_div(128, tile.block_m) * tiling_of(layout).column_tiles(tile) * splits > 0.8 * H100.multiprocessors
 
 
+def test_an_old_triton_keeps_32_rows_in_the_kernel_and_ampere_no_more_than_128():
+    """Otherwise AutoAWQ's own kernel, or expanding the weight, would be the faster."""
+    assert tiling(4096, 14336, 32, H100._replace(triton=(3, 2)))[1][0].block_m == 32
+    assert tiling(4096, 14336, 128, RTX_4090)[1] is not None
+    assert tiling(4096, 14336, 129, RTX_4090)[1] is None
+
+
 def test_a_small_layer_is_expanded_at_fewer_rows_than_a_large_one():
     assert tiling(4096, 1024, 512)[1] is None
     assert tiling(4096, 14336, 512)[1] is not None

@@ -74,7 +74,7 @@ def choose_tile(tiles: tuple[Tile, ...], rows: int, gpu: GpuInfo) -> Tile | None
     widest = tiles[-1].block_m
     if widest == 1:
         return tiles[-1] if rows * (1 + tiles[-1].unpacking) <= _EXPANDING_WITHOUT_TENSOR_CORES else None
-    most_blocks = _MOST_BLOCKS if widest == 128 and gpu.capability[0] == 9 else 2 if widest >= 64 else 1
+    most_blocks = _MOST_BLOCKS if widest == 128 and gpu.capability[0] == 9 else 2 if widest == 64 else 1
     return None if rows > widest * most_blocks else cheapest_tile(tiles, rows)
 
 

@@ -5,7 +5,8 @@ The choice goes by estimated microseconds, whose constants were fitted to timing
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -19,29 +20,24 @@ from .tiles import DEQUANTIZE_TILE, tiling_of
 FEWEST_ROWS = 17
 _MOST_ROWS = 4096  # beyond, expanding the weight costs too little to matter
 _COLUMNS = 128  # of a tile
-_RING_BYTES = 210 << 10  # of the 227 KB of shared memory. A finished tile passes through the rest
+_STEP = 128  # inputs
+_RING_BYTES = 222 << 10  # of the 227 KB of shared memory. A finished tile passes through the rest
 _HALVES = (torch.float16, torch.bfloat16)
 
 _STARTING = 2.0
 _WAITING = 1.25  # for the partial sums of other programs
 _MOVING_A_ROW = 0.0057  # of a tile's sums, to or from memory
-_THROTTLING = 9.4e-6  # for each input of each row of a tile: the busier the card, the lower its clock
+_THROTTLING = 1.2e-3  # for each step of each row of a tile: the busier the card, the lower its clock
 _EXPANDING = 0.87e-6  # for each weight
 _DENSE_PRODUCT = 0.343e-6  # cuBLAS on one multiprocessor, for each weight and row
 
 
 class PipelinedTile(NamedTuple):
     block_m: int
-    block_k: int
-    step_time: float  # for `block_k` inputs
+    step_time: float
 
 
-TILES = (
-    PipelinedTile(32, 128, 0.42),
-    PipelinedTile(64, 128, 0.495),
-    PipelinedTile(128, 128, 0.72),
-    PipelinedTile(256, 64, 0.65),
-)
+TILES = (PipelinedTile(32, 0.42), PipelinedTile(64, 0.495), PipelinedTile(128, 0.71), PipelinedTile(256, 1.2))
 
 
 class Schedule(NamedTuple):
@@ -65,30 +61,35 @@ def tiles_for(spec: WeightSpec, dtype: torch.dtype, gpu: GpuInfo) -> tuple[Pipel
     has_halves = dtype in _HALVES and scales in _HALVES and zeros in (scales, torch.int32)
     if not (gpu.has_pipelined_kernel and has_halves and tiling_of(spec.layout).can_be_pipelined(spec.act_order)):
         return ()
-    return TILES
+    return tuple(tile for tile in TILES if _stages(spec.layout, tile) >= 3)
 
 
 def constexprs(layout: Layout, tile: PipelinedTile) -> dict[str, Any]:
-    unpacking = tiling_of(layout).constexprs(False, DEQUANTIZE_TILE._replace(block_k=tile.block_k))
+    unpacking = tiling_of(layout).constexprs(False, DEQUANTIZE_TILE._replace(block_k=_STEP))
     used = {name: unpacking[name] for name in ("FORMAT", "GROUP_SIZE", "SPAN", "ZERO_OFFSET", "BLOCK_K")}
-    stage_bytes = tile.block_k * (2 * tile.block_m + _COLUMNS // 2 + 8 * _COLUMNS // used["SPAN"])
     # The 384 threads start with equal shares of the registers. The producer's then give most of theirs away.
     options = {"num_warps": 4, "maxnreg": 168, "launch_pdl": True}
-    return {**used, "BLOCK_M": tile.block_m, "NUM_STAGES": min(8, _RING_BYTES // stage_bytes), **options}
+    return {**used, "BLOCK_M": tile.block_m, "NUM_STAGES": _stages(layout, tile), **options}
 
 
-def choose_schedule(layout: Layout, rows: int, gpu: GpuInfo) -> Schedule | None:
+def _stages(layout: Layout, tile: PipelinedTile) -> int:
+    """A stage holds x, the codes, and two words for each column and group: its scale's and its zero's."""
+    groups = _STEP // math.gcd(layout.group_size, _STEP)
+    return min(8, _RING_BYTES // (_STEP * tile.block_m * 2 + _STEP * _COLUMNS // 2 + groups * _COLUMNS * 8))
+
+
+def choose_schedule(layout: Layout, tiles: Iterable[PipelinedTile], rows: int, gpu: GpuInfo) -> Schedule | None:
     """None where expanding the weight and calling cuBLAS is faster."""
     if rows > _MOST_ROWS:
         return None
-    options = (schedule for tile in TILES for schedule in schedules(layout, rows, tile, gpu))
+    options = (schedule for tile in tiles for schedule in schedules(layout, rows, tile, gpu))
     best = min(options, key=lambda schedule: _time(layout, rows, schedule, gpu))
     return best if _time(layout, rows, best, gpu) <= _expanding_time(layout, rows, gpu) else None
 
 
 def schedules(layout: Layout, rows: int, tile: PipelinedTile, gpu: GpuInfo) -> Iterator[Schedule]:
     """Whole tiles only; or those of the last, partial wave shared by a few programs each, or among all."""
-    tiles, steps, slots = _count_tiles(layout, rows, tile), layout.in_features // tile.block_k, gpu.multiprocessors
+    tiles, steps, slots = _count_tiles(layout, rows, tile), layout.in_features // _STEP, gpu.multiprocessors
     yield Schedule(tile, min(tiles, slots), tiles, 1)
     rest = tiles % slots
     for sharers in (*(rest * each for each in (2, 3, 4, 6, 8)), slots):
@@ -104,10 +105,10 @@ def _count_tiles(layout: Layout, rows: int, tile: PipelinedTile) -> int:
 
 def _time(layout: Layout, rows: int, schedule: Schedule, gpu: GpuInfo) -> float:
     tile, programs, whole, sharers = schedule
-    steps, tiles = layout.in_features // tile.block_k, _count_tiles(layout, rows, tile)
+    steps, tiles = layout.in_features // _STEP, _count_tiles(layout, rows, tile)
     waves, rest = ceil_div(whole, programs), tiles - whole
     longest = waves * steps + ceil_div(rest * steps, sharers)
-    throttling = tiles * steps * tile.block_m * tile.block_k / gpu.multiprocessors * _THROTTLING
+    throttling = tiles * steps * tile.block_m / gpu.multiprocessors * _THROTTLING
     time = _STARTING + longest * tile.step_time + throttling + waves * tile.block_m * _MOVING_A_ROW
     if rest:
         # Each sharer's sums are moved once, and the result too. Stretches that straddle tiles add one more.

@@ -80,7 +80,7 @@ class Plan:
     def _for_rows(self, rows: int) -> Launch | None:
         """None where expanding the weight and calling cuBLAS is faster."""
         if self._pipelined and rows >= pipelined.FEWEST_ROWS:
-            schedule = pipelined.choose_schedule(self._whole, rows, self.device.gpu)
+            schedule = pipelined.choose_schedule(self._whole, self._pipelined, rows, self.device.gpu)
             return schedule and self._pipelined_launch(schedule, rows)
         chosen = choose_launch(self._whole, self.tiles, rows, self.device.gpu) if self.tiles and rows else None
         if chosen is None:

@@ -65,7 +65,8 @@ class Tiling:
         if gpu.unpacks_in_registers:
             return (*(self._gemv_tiles(act_order) if act_order else ()), *self._register_tiles(act_order, gpu))
         if self._has_staged_form and self.layout.bits == 4 and (step := self._longest_run(act_order)) >= 32:
-            return *self._gemv_tiles(act_order), Tile(16, 128, step, 4, 1, resident=3, shortest=512, is_staged=True)
+            staged = Tile(16, 128, step, 4, 1, resident=3, shortest=512, is_staged=True)
+            return *self._gemv_tiles(act_order), staged, staged._replace(block_m=32, resident=2)
         # Triton 3.1 cannot prefetch a load whose address comes from another.
         return *self._gemv_tiles(act_order), Tile(16, 128, 64, warps=4, stages=1 if act_order else 2, resident=4)
 

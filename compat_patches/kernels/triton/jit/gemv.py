@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from .half2 import INTERPRETED
-from .tile_ops import below, words_in
+from .tile_ops import below, prefetch_lines, words_in
 from .unpack.awq import awq_shift
 from .unpack.gptq import packed_zeros
 from .unpack.scales import group_of
@@ -33,8 +33,7 @@ def as_subnormal(words: tl.tensor, mask: tl.tensor) -> tl.tensor:
 def prefetch_rows(column: tl.tensor, stride: tl.tensor, start: tl.tensor, K: tl.tensor, ROWS: tl.constexpr) -> None:
     """Asks for a line of each row to be brought into L2. A thread has only a few of its 32 loads in flight at once."""
     if not INTERPRETED:
-        lines = (column + tl.minimum(start + tl.arange(0, ROWS), K - 1) * stride).to(tl.int64)
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, False, 1)
+        prefetch_lines(column + tl.minimum(start + tl.arange(0, ROWS), K - 1) * stride)
 
 
 @triton.jit

@@ -43,6 +43,12 @@ def load_few(pointers: tl.tensor, mask: tl.tensor, THREADS: tl.constexpr) -> tl.
 
 
 @triton.jit
+def prefetch_lines(pointers: tl.tensor) -> None:
+    """Asks for the line at each pointer to be brought into L2."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers.to(tl.int64)], tl.int32, False, 1)
+
+
+@triton.jit
 def below(index: tl.tensor, limit: tl.tensor, ALWAYS: tl.constexpr) -> tl.tensor:
     """A bounds mask that compiles to nothing where the tile divides the tensor."""
     if ALWAYS:

@@ -5,6 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from ..hopper import exit_warps, pdl_wait
+from ..tile_ops import prefetch_lines
 from ..unpack.scales import group_of
 from .columns import column_of
 from .schedule import count_pieces, piece
@@ -58,11 +59,14 @@ def produce(
         inputs = x + gl.minimum(block * BLOCK_M + row, M - 1) * steps * BLOCK_K + k
         codes, live, stride = codes_of(qweight, column_tile, N, FORMAT, BLOCK_K)
         place = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
+        lines = qweight.to(gl.pointer_type(gl.int16)) + (place * (N // 4) + column_tile * 32)
         column = gl.minimum(column_tile * 128 + column_of(place, FORMAT), N - 1)
         # Each place gets the whole word that holds its scale, and the one that holds its zero.
         scale_words = scales.to(gl.pointer_type(gl.int32)) + column // 2
         zero_words = zeros.to(gl.pointer_type(gl.int32)) + column // ZEROS_PER_WORD
         for step in range(first, last):
+            if FORMAT == "awq":  # its 64 bytes from each of many rows take longer to arrive than a short ring allows
+                prefetch_lines(lines + gl.minimum(step + x_ring.shape[0], last - 1) * stride)
             mbarrier.wait(empty.index(stage), phase)
             copy(code_ring.index(stage), codes + step * stride, live)
             for run in gl.static_range(RUNS):
