@@ -5,6 +5,8 @@ from __future__ import annotations
 import gc
 import sys
 from collections.abc import Callable
+from itertools import repeat
+from operator import is_
 from types import MethodType, ModuleType
 from typing import Any
 
@@ -14,8 +16,9 @@ def rebind_aliases(old: object, new: object) -> None:
     for module in list(sys.modules.values()):
         if issubclass(type(module), ModuleType):
             namespace = ModuleType.__getattribute__(module, "__dict__")  # without waking a lazy module
-            for name in [name for name, value in list(namespace.items()) if value is old]:
-                namespace[name] = new
+            if any(map(is_, namespace.values(), repeat(old))):  # few have it, and this loop runs in C
+                for name in [name for name, value in list(namespace.items()) if value is old]:
+                    namespace[name] = new
 
 
 def rebind_saved_forwards(model: Any, unpatched: Callable[[Any], Any]) -> None:
