@@ -1,24 +1,20 @@
-"""Spares Triton's interpreter some repeated work, which would be half of its time, and mends one of its faults."""
+"""Spares Triton's interpreter some repeated work, which would be most of its time, and mends one of its faults."""
 
+import dataclasses
 import functools
+from types import SimpleNamespace
 
 from triton import language
 from triton.runtime import interpreter
 
 
 def speed_up():
-    """It rebinds `triton.language` at each call of a function within a kernel. Once in each launch is enough."""
-    rebind, launch, done = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
-
-    def rebind_once(function):
-        if function.__module__ not in done:
-            done.add(function.__module__)
-            return rebind(function)
-        return None
-
-    interpreter._patch_lang = rebind_once
-    interpreter.GridExecutor.__call__ = lambda *args, **kwargs: done.clear() or launch(*args, **kwargs)
+    _rebind_once()
     interpreter._get_np_dtype = _for_scalar_types(interpreter._get_np_dtype)
+    options = interpreter.interpreter_builder.options
+    if getattr(options, "sanitize_overflow", False) and not options.debug:
+        # It repeats each integer operation in 64 bits, for an assertion that only a debug build makes.
+        interpreter.interpreter_builder.options = dataclasses.replace(options, sanitize_overflow=False)
 
 
 def use_boolean_masks():
@@ -31,6 +27,19 @@ def use_boolean_masks():
 
     builder.create_masked_load = lambda self, ptrs, mask, *rest: load(self, ptrs, boolean(mask), *rest)
     builder.create_masked_store = lambda self, ptrs, value, mask, *rest: store(self, ptrs, value, boolean(mask), *rest)
+
+
+def _rebind_once():
+    """It rebinds `triton.language` at each call within a kernel. This process compiles nothing, so that can stay."""
+    rebind, done, kept = interpreter._patch_lang, set(), SimpleNamespace(restore=lambda: None)
+
+    def rebind_once(function):
+        if function.__module__ not in done:
+            rebind(function)
+            done.add(function.__module__)
+        return kept
+
+    interpreter._patch_lang = rebind_once
 
 
 def _for_scalar_types(lookup):
