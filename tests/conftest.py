@@ -1,3 +1,5 @@
+import functools
+import gc
 import importlib.metadata
 import importlib.util
 import os
@@ -5,6 +7,7 @@ import os
 import pytest
 import torch
 
+from tests import bystanders
 from tests.environments import Environment, build, copy_project
 from tests.processes import ROOT
 
@@ -38,6 +41,19 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason=f"needs {needed} NVIDIA GPU(s)"))
 
 
+@pytest.fixture(autouse=True, scope="session")
+def short_search_for_aliases():
+    with bystanders.left_unsearched():
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def libraries_out_of_the_collectors_sight():
+    """Else each `apply()` and `gc.collect()` visits a million objects that the imports made."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
@@ -49,20 +65,29 @@ def device():
     return "cuda" if GPUS else "cpu"
 
 
+def apply_with(monkeypatch, **variables):
+    import compat_patches
+
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    compat_patches.apply()
+
+
 @pytest.fixture
 def patches(monkeypatch):
     """Call it with COMPAT_PATCHES* variables to re-apply the patches under them, for this test only."""
-    import compat_patches
-
-    def apply(**variables):
-        for name, value in variables.items():
-            monkeypatch.setenv(name, value)
-        compat_patches.apply()
-
-    apply()
-    yield apply
+    apply_with(monkeypatch)
+    yield functools.partial(apply_with, monkeypatch)
     monkeypatch.undo()
-    compat_patches.apply()
+    apply_with(monkeypatch)
+
+
+@pytest.fixture(scope="module")
+def patches_for_the_file():
+    """Like `patches`, once for a file, since a change of the variables takes longer than many a test."""
+    with pytest.MonkeyPatch.context() as variables:
+        yield functools.partial(apply_with, variables)
+    apply_with(variables)
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,7 @@ from pathlib import Path
 from compat_patches import apply, status, undo
 from compat_patches.engine.declarations import built_in_patches
 from compat_patches.engine.registry import registry
+from tests import bystanders
 
 PATCHES = [patch for patch, _ in built_in_patches()]
 # For the targets that are patterns.
@@ -41,10 +42,11 @@ def libraries_first(folder):
     record("libraries first")
     apply()
     record("applied twice")
-    for patch in PATCHES:
-        _apply_without(patch.id)
-        record(f"without {patch.id}")
-    _apply_without()
+    with bystanders.left_unsearched():
+        for patch in PATCHES:
+            _apply_without(patch.id)
+            record(f"without {patch.id}")
+        _apply_without()
     undo()
     record("undone")
     apply()

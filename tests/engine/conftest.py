@@ -1,6 +1,5 @@
 """A registry of its own for each test, with made-up patches for a made-up library."""
 
-import gc
 import importlib
 import os
 import sys
@@ -93,9 +92,7 @@ def world(tmp_path, monkeypatch):
     monkeypatch.setitem(versions.PACKAGES, "toy", ("toy",))
     real_ranges = versions.ranges()
     monkeypatch.setattr(versions, "ranges", lambda: {**real_ranges, **world.ranges})
-    gc.freeze()  # the engine's search for models need not visit all of torch
     yield world
-    gc.unfreeze()
     messages.set_log_level(None)
     versions._distributed_version.cache_clear()
     for name in [name for name in sys.modules if name.startswith("toy")]:

@@ -6,9 +6,13 @@ from .runs import load
 from .tape import stand_in_for_graphs
 
 
+@pytest.fixture(autouse=True, scope="module")
+def on_triton(patches_for_the_file):
+    patches_for_the_file(COMPAT_PATCHES_KERNELS="triton")
+
+
 @pytest.fixture(autouse=True)
 def graphs(patches, monkeypatch):
-    patches(COMPAT_PATCHES_KERNELS="triton")
     if not GPUS:
         stand_in_for_graphs(monkeypatch)
 

@@ -45,14 +45,14 @@ FAMILIES = {
     "smollm3-layers-without-rotary": ("smollm3", {"no_rope_layers": [1, 0]}, (5, 2, 2)),
     "gpt-neox": ("gpt_neox", {}, (0, 0, 0)),
 }
-ALSO_GENERAL_ON_THE_CPU = ("llama", "dynamic-rotary", "gemma3")
+# The interpreter is slow, and the fused route runs all of the general one's code.
+ALSO_GENERAL = FAMILIES if GPUS else ("llama", "dynamic-rotary", "gemma3")
+RUNS = [*(("fused", case) for case in FAMILIES), *(("general", case) for case in ALSO_GENERAL)]
 EAGER_BEFORE_4_48 = {"gemma2-caps": "its cache is a HybridCache", "phi3-longrope": "reads a value on the host"}
 
 
-@pytest.mark.parametrize("case", FAMILIES)
+@pytest.mark.parametrize(("route", "case"), RUNS, indirect=["route"])
 def test_a_family_gets_the_eager_logits(tmp_path, case, route):
-    if route == "general" and not GPUS and case not in ALSO_GENERAL_ON_THE_CPU:
-        pytest.skip("the interpreter is slow, and the fused route runs all of the general one's code")
     family, settings, fused = FAMILIES[case]
     options = {"attn_implementation": "eager"} if family == "gemma2" else {}  # sdpa ignores the cap
     model = load(tmp_path, family, options=options, **settings)

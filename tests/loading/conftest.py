@@ -1,20 +1,13 @@
 import pytest
 import torch
 
-import compat_patches
-
 from .checkpoints import make
 
 
 @pytest.fixture(autouse=True, scope="module")
-def patched():
-    """Once for a file, since applying takes longer than most of these tests."""
-    with pytest.MonkeyPatch.context() as variables:
-        if not torch.cuda.is_available():
-            variables.setenv("COMPAT_PATCHES_KERNELS", "torch")  # the interpreter takes minutes for a model
-        compat_patches.apply()
-        yield
-    compat_patches.apply()
+def patched(patches_for_the_file):
+    """The interpreter takes minutes for a model."""
+    patches_for_the_file(**{} if torch.cuda.is_available() else {"COMPAT_PATCHES_KERNELS": "torch"})
 
 
 @pytest.fixture(params=["awq", "gptq"])

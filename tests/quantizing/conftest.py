@@ -18,9 +18,13 @@ def quick(monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
 
 
+@pytest.fixture(scope="module")
+def on_plain_torch(patches_for_the_file):
+    patches_for_the_file(COMPAT_PATCHES_KERNELS="torch")
+
+
 @pytest.fixture(params=[Awq, Gptq], ids=lambda library: library.name)
-def library(request, patches, quick):
-    patches(COMPAT_PATCHES_KERNELS="torch")
+def library(request, on_plain_torch, patches, quick):
     return request.param()
 
 

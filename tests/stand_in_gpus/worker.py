@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import gc
 import importlib
 import inspect
 import json
@@ -18,6 +19,7 @@ import torch
 
 from compat_patches.patches.probes.stand_in_gpus import placement
 
+from .. import bystanders
 from ..processes import ROOT
 from . import driver
 
@@ -66,7 +68,7 @@ def _worker():
 def serve():
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # what the libraries print is not a reply
-    with tempfile.TemporaryDirectory() as folder, placement.two_devices():
+    with tempfile.TemporaryDirectory() as folder, placement.two_devices(), bystanders.left_unsearched():
         driver.install(folder)
         for line in sys.stdin:
             try:
@@ -83,6 +85,7 @@ def _run(module, name, parameters):
     import compat_patches
 
     test = getattr(importlib.import_module(module), name).__wrapped__
+    gc.freeze()  # else each `apply()` visits all that the imports made
     with contextlib.ExitStack() as stack:
         monkeypatch = stack.enter_context(pytest.MonkeyPatch.context())
 

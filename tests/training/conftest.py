@@ -2,20 +2,15 @@ import functools
 
 import pytest
 
-import compat_patches
 from tests.patches.libraries import upstream
 
 from .twins import write_twins
 
 
 @pytest.fixture(autouse=True, scope="module")
-def on_plain_torch():
+def on_plain_torch(patches_for_the_file):
     """The interpreter takes minutes for a model."""
-    with pytest.MonkeyPatch.context() as variables:
-        variables.setenv("COMPAT_PATCHES_KERNELS", "torch")
-        compat_patches.apply()
-        yield
-    compat_patches.apply()
+    patches_for_the_file(COMPAT_PATCHES_KERNELS="torch")
 
 
 @pytest.fixture
