@@ -12,7 +12,8 @@ from compat_patches.kernels.triton.tiles import tiling_of
 from tests.processes import in_fresh_process
 
 KILOBYTES = {70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
-LIKE_ANOTHER = (87, 89, 103, 110, 121)  # the same code as for 86, 100 or 120, in as much memory or more
+# A GPU, and those for which Triton writes the same code. `compile_relative` does not take that on trust.
+RELATIVES = {70: (), 75: (), 80: (86, 87, 89), 90: (), 100: (103, 110), 120: (121,)}
 # Of each family of tiles, the layout that needs the most shared memory, and the common ones.
 LAYOUTS = {
     "awq": (AwqLayout(4, 4096, 4096, 128), False, "fp16"),
@@ -88,13 +89,16 @@ def decoding_jobs(card):
     yield top_k.top_k_kernel, top_k.top_k_constexprs(128, 8, card)
 
 
+def card_of(sm):
+    return GpuInfo(divmod(sm, 10), 100, triton_release())
+
+
 def layouts_for(card):
-    if card.capability[0] * 10 + card.capability[1] in LIKE_ANOTHER:
-        return ["awq"]
     return [name for name, (_, _, dtype) in LAYOUTS.items() if dtype == "fp16" or card.converts_bfloat16]
 
 
-def compile_all(sm):
+def jobs_for(card):
+    """Yields a layout's name, a kernel and its variant."""
     from compat_patches.kernels.triton.jit.act_order_gemv import act_order_gemv_kernel
     from compat_patches.kernels.triton.jit.activation import gated_activation_kernel
     from compat_patches.kernels.triton.jit.dequantize import dequantize_kernel
@@ -102,10 +106,8 @@ def compile_all(sm):
     from compat_patches.kernels.triton.jit.matmul import matmul_kernel
     from compat_patches.kernels.triton.jit.moe import combine_kernel, route_kernel
 
-    card = GpuInfo(divmod(sm, 10), 100, triton_release())
-    for name, (layout, act_order, dtype) in LAYOUTS.items():
-        if name not in layouts_for(card):
-            continue
+    for name in layouts_for(card):
+        layout, act_order, dtype = LAYOUTS[name]
         tiling = tiling_of(layout)
         tiles = tiling.usable_tiles(act_order, card, torch.float16 if dtype == "fp16" else torch.bfloat16)
         special = [tile for tile in tiles if tile.is_gemv and act_order]
@@ -119,20 +121,52 @@ def compile_all(sm):
             jobs += [(combine_kernel, constexprs.for_elementwise(4096, card, RANKS=4))]
             jobs += [(gated_activation_kernel, constexprs.for_elementwise(4096, card, ACTIVATION="silu"))]
             jobs += decoding_jobs(card)
-        if dtype == "bf16" and sm < 80:
+        if dtype == "bf16" and card.capability < (8, 0):
             jobs += decoding_jobs(card)
         for kernel, variant in [*jobs, (dequantize_kernel, constexprs.for_dequantize(tiling, act_order, card))]:
-            compiled = compile_for(sm, kernel, layout, dtype, variant)
-            assert compiled.metadata.shared <= KILOBYTES[sm] << 10, (name, variant, compiled.metadata.shared)
-            if kernel in (matmul_kernel, grouped_kernel):
-                check_main_loop(compiled, card, variant)
-            print(name)
+            yield name, kernel, variant
 
 
+def compile_job(sm, name, kernel, variant):
+    layout, _, dtype = LAYOUTS[name]
+    return compile_for(sm, kernel, layout, dtype, variant)
+
+
+def check(sm, compiled, name, kernel, variant):
+    assert compiled.metadata.shared <= KILOBYTES[sm] << 10, (sm, name, variant, compiled.metadata.shared)
+    if kernel.__name__ in ("matmul_kernel", "grouped_kernel"):
+        check_main_loop(compiled, card_of(sm), variant)
+    print(f"{sm}:{name}")
+
+
+def code_of(compiled):
+    return re.sub(r"\.(target|version) .*", "", compiled.asm["ptx"]), compiled.metadata.shared
+
+
+def compile_relative(sm, known):
+    """Compiles each kernel's widest variant. Only if that gives the known code do the known variants stand in."""
+    is_alike = {}
+    for job in sorted(jobs_for(card_of(sm)), key=lambda job: (job[0] != "awq", -job[2].get("BLOCK_M", 0))):
+        kernel, theirs = job[1].__name__, next((compiled for other, compiled in known if other == job), None)
+        compiled = theirs if theirs and is_alike.get(kernel) else compile_job(sm, *job)
+        if theirs:
+            is_alike.setdefault(kernel, code_of(compiled) == code_of(theirs))
+        check(sm, compiled, *job)
+
+
+def compile_all(sm):
+    known = [(job, compile_job(sm, *job)) for job in jobs_for(card_of(sm))]
+    for job, compiled in known:
+        check(sm, compiled, *job)
+    for relative in RELATIVES[sm]:
+        compile_relative(relative, known)
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU, the other tests compile and run the kernels")
-@pytest.mark.parametrize("sm", KILOBYTES)
+@pytest.mark.parametrize("sm", RELATIVES)
 def test_every_tile_compiles_and_fits(sm):
     if sm >= 100 and triton_release() < (3, 7):
         pytest.skip("this release of Triton does not know every Blackwell GPU")
     compiled = set(in_fresh_process(compile_all, sm).stdout.split())
-    assert compiled >= set(layouts_for(GpuInfo(divmod(sm, 10), 100, triton_release())))
+    assert compiled >= {f"{each}:{name}" for each in (sm, *RELATIVES[sm]) for name in layouts_for(card_of(each))}
