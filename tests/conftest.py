@@ -21,6 +21,10 @@ if not GPUS:
         interpreter.use_boolean_masks()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="only the first case of each test that is not marked slow")
+
+
 def pytest_sessionstart():
     """`scripts/test` names its stack. A library that is missing from it would only show as skipped tests."""
     if stack := os.environ.get("TEST_STACK"):
@@ -34,11 +38,20 @@ def installed_version(package):
     return next((found.version for found in importlib.metadata.distributions(name=package)), None)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
         for marker, needed in (("gpu", 1), ("two_gpus", 2)):
             if item.get_closest_marker(marker) and needed > GPUS:
                 item.add_marker(pytest.mark.skip(reason=f"needs {needed} NVIDIA GPU(s)"))
+    slow = [item for item in items if item.get_closest_marker("slow")]
+    if config.getoption("quick"):
+        first_cases = {(item.path, item.originalname): item for item in reversed(items)}
+        kept = set(first_cases.values()).difference(slow)
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = [item for item in items if item in kept]
+    else:  # the short files go last, so that the workers end together
+        long_files = {item.path for item in slow}
+        items.sort(key=lambda item: item.path not in long_files)
 
 
 @pytest.fixture(autouse=True, scope="session")

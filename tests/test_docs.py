@@ -26,6 +26,7 @@ def test_links_and_patch_ids_lead_somewhere(name):
     }
 
 
+@pytest.mark.slow
 def test_the_readmes_script_runs_on_a_tiny_model(tmp_path):
     (script,) = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
     write_checkpoint(tmp_path, "awq", "mixtral")

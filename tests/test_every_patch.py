@@ -51,6 +51,7 @@ def test_the_record_is_complete(patch_id):
         assert callable(getattr(importlib.import_module(f".{file}", package), name))
 
 
+@pytest.mark.slow
 def test_the_order_of_imports_does_not_matter(seen, patch_id):
     first, second = seen["patches first"][patch_id], seen["libraries first"][patch_id]
     assert first["state"] not in ("failed", "unrecognised", "disabled"), first["reason"]
@@ -59,15 +60,18 @@ def test_the_order_of_imports_does_not_matter(seen, patch_id):
         assert first["state"] == second["state"]
 
 
+@pytest.mark.slow
 def test_applying_twice_changes_nothing_more(seen, patch_id, edits):
     assert seen["applied twice"][patch_id]["edits"] == edits
 
 
+@pytest.mark.slow
 def test_a_reload_is_patched_again(seen, patch_id, edits):
     assert seen["reloaded"][patch_id]["state"] == "applied"
     assert set(seen["reloaded"][patch_id]["edits"]) == set(edits)
 
 
+@pytest.mark.slow
 def test_it_can_be_turned_off_alone(seen, patch_id, edits):
     without = seen[f"without {patch_id}"]
     assert (without[patch_id]["state"], without[patch_id]["edits"]) == ("disabled", [])
@@ -77,6 +81,7 @@ def test_it_can_be_turned_off_alone(seen, patch_id, edits):
     assert not only_its_own & set(without["changed"])
 
 
+@pytest.mark.slow
 def test_undo_restores_upstreams_very_objects(seen):
     assert seen["libraries first"]["changed"]
     assert seen["undone"]["changed"] == []

@@ -4,6 +4,7 @@ import importlib
 import sys
 import traceback
 
+import pytest
 import torch
 
 from tests.patches.tiny_models import tiny_model
@@ -66,6 +67,7 @@ def save_results(folder, device, patched):
     torch.save(results, f"{folder}/results.pt")
 
 
+@pytest.mark.slow
 def test_unquantized_models_give_bit_identical_logits_and_no_cuda_context_is_started(tmp_path, device):
     results = []
     for patched in (False, True):

@@ -17,6 +17,7 @@ print(len(stored["calls"]), stored["settings"].method)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("enabled", ["1", "0"])
 def test_each_class_opens_and_computes_what_it_did(enabled):
     assert run_python("-c", OPEN_AND_RUN, COMPAT_PATCHES=enabled).stdout.split() == ["7", "gptq"]

@@ -12,6 +12,8 @@ from compat_patches.record import APPLIED
 from compat_patches.version_matrix import results
 from tests.processes import run_python
 
+pytestmark = pytest.mark.slow
+
 BEYOND_THIS_MACHINE = (
     r"is not installed$|needs? an? (second |NVIDIA )?GPU|MIXTRAL_OFFLOADING|the probe does not run on it"
 )

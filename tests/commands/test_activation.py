@@ -8,6 +8,8 @@ import pytest
 
 from tests.environments import Environment
 
+pytestmark = pytest.mark.slow
+
 IS_ON = "import sys; print('compat_patches' in sys.modules)"
 RUN = ("compat-patches", "run", "--")
 

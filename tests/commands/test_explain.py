@@ -84,6 +84,7 @@ def test_an_id_gives_the_cause_link_releases_and_state(command, patches):
     assert named(command("explain", "*")) == list(PATCHES)
 
 
+@pytest.mark.slow
 def test_a_log_is_read_to_its_end_or_refused_by_the_stated_limit(command):
     line = b"{'loss': 0.5, 'step': 7}\n"
     log = line * (LIMIT_MB * 10**6 // len(line) - 10) + POINTER.encode()

@@ -8,6 +8,8 @@ import pytest
 
 from tests.processes import ROOT, run_python
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import multiprocessing, os, sys
 

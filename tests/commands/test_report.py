@@ -126,6 +126,7 @@ def test_a_narrow_terminal_loses_nothing(bare):
     assert narrow.split() == wide.split()
 
 
+@pytest.mark.slow
 def test_the_real_libraries_get_a_kernel_for_each_format(device):
     pytest.importorskip("triton")
     result = run_python("-m", "compat_patches", "--json", COMPAT_PATCHES_DISABLE="auto-gptq.fast-kernel")

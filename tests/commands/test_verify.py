@@ -6,6 +6,8 @@ import pytest
 
 from tests.processes import run_python
 
+pytestmark = pytest.mark.slow
+
 PLUGIN = """
 from compat_patches import Patch
 PATCHES = [

@@ -115,6 +115,7 @@ def test_the_number_of_launches_does_not_depend_on_the_experts(device, monkeypat
         assert len(launches) == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tokens", [1, 3])
 def test_moved_swapped_and_reloaded_weights_are_followed(tokens, device):
     experts, other = block("gptq", device), block("gptq-act-order", device)

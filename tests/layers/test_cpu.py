@@ -159,6 +159,7 @@ print(float((layer(x) - exact).norm() / exact.norm()), layer.qweight.shape[-1])
 """
 
 
+@pytest.mark.slow
 @needs_operator
 def test_a_pickle_runs_on_another_cpu(tmp_path, monkeypatch):
     weight, x = weight_of("act-order"), torch.randn(1, 384)

@@ -88,6 +88,7 @@ def check_then_mend_the_cache():
     load("someone/model", force_download=True)
 
 
+@pytest.mark.slow
 def test_on_the_hub_check_reads_headers_and_force_download_mends_a_file(tmp_path):
     checkpoint = make_with(compressed_tensors(), tmp_path / "model")
     checkpoint.shard()

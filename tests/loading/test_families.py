@@ -63,6 +63,7 @@ def test_unquantized_models_keep_their_experts(tmp_path):
     assert torch.equal(logits(after), logits(before))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "glm4_moe"])
 def test_experts_run_on_the_grouped_kernel_unless_it_is_off(family, method, tmp_path, patches, monkeypatch):
     settings = {**MOE[family], "first_k_dense_replace": 0} if family == "glm4_moe" else {}

@@ -4,6 +4,8 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
+import pytest
+
 from compat_patches.patches.probes.neighbours import write_broken_libraries
 from compat_patches.patches.probes.tiny import TOKENS, assert_logits, logits, write_checkpoint
 from tests.patches.libraries import upstream
@@ -27,6 +29,7 @@ def load_and_train(folder):
         train_a_step(load(f"{folder}/{method}-model", device_map="cpu"), expected)
 
 
+@pytest.mark.slow
 def test_packed_models_load_and_train_beside_broken_libraries(tmp_path):
     upstream("peft")
     write_broken_libraries(tmp_path, "raise AttributeError('a name has moved')")

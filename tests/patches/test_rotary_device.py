@@ -259,11 +259,13 @@ def check_awq_loop(patches, folder, gpus):
             quantize_with_awq(model, folder, gpus)
 
 
+@pytest.mark.slow
 @on_stand_in_gpus
 def test_gptq_quantizes_a_model_on_the_cpu(patches):
     check_gptq_loop(patches)
 
 
+@pytest.mark.slow
 @on_stand_in_gpus
 def test_awq_quantizes_over_two_gpus(patches, tmp_path):
     check_awq_loop(patches, tmp_path, gpus=2)

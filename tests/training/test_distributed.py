@@ -13,6 +13,8 @@ from tests.processes import run_python
 from .twins import write_twins
 from .two_processes import JOBS, MODELS
 
+pytestmark = pytest.mark.slow
+
 IS_OFFERED = {
     f"{job.__name__}:{model}": torch.__version__ >= first_torch and Version(transformers.__version__) >= Version(first)
     for job, (models, first_torch, first) in JOBS.items()

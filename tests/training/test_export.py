@@ -47,6 +47,7 @@ def test_dequantize_gives_the_dense_model_and_its_files(twins, form, family, tmp
     assert all(torch.equal(saved[key], expected[key].float()) for key in saved)
 
 
+@pytest.mark.slow
 def test_a_merged_model_loads_without_us(peft, twins, tmp_path):
     expected = {}
     for form, family in MODELS[1:4]:
