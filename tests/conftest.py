@@ -1,3 +1,5 @@
+import functools
+import gc
 import importlib.metadata
 import importlib.util
 import os
@@ -5,6 +7,7 @@ import os
 import pytest
 import torch
 
+from tests import bystanders
 from tests.environments import Environment, build, copy_project
 from tests.processes import ROOT
 
@@ -16,6 +19,10 @@ if not GPUS:
         interpreter = importlib.import_module("tests.interpreter")
         interpreter.speed_up()
         interpreter.use_boolean_masks()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="only the first case of each test that is not marked slow")
 
 
 def pytest_sessionstart():
@@ -31,11 +38,33 @@ def installed_version(package):
     return next((found.version for found in importlib.metadata.distributions(name=package)), None)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
         for marker, needed in (("gpu", 1), ("two_gpus", 2)):
             if item.get_closest_marker(marker) and needed > GPUS:
                 item.add_marker(pytest.mark.skip(reason=f"needs {needed} NVIDIA GPU(s)"))
+    slow = [item for item in items if item.get_closest_marker("slow")]
+    if config.getoption("quick"):
+        first_cases = {(item.path, item.originalname): item for item in reversed(items)}
+        kept = set(first_cases.values()).difference(slow)
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = [item for item in items if item in kept]
+    else:  # the short files go last, so that the workers end together
+        long_files = {item.path for item in slow}
+        items.sort(key=lambda item: item.path not in long_files)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def short_search_for_aliases():
+    with bystanders.left_unsearched():
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def libraries_out_of_the_collectors_sight():
+    """Else each `apply()` and `gc.collect()` visits a million objects that the imports made."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -49,20 +78,29 @@ def device():
     return "cuda" if GPUS else "cpu"
 
 
+def apply_with(monkeypatch, **variables):
+    import compat_patches
+
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    compat_patches.apply()
+
+
 @pytest.fixture
 def patches(monkeypatch):
     """Call it with COMPAT_PATCHES* variables to re-apply the patches under them, for this test only."""
-    import compat_patches
-
-    def apply(**variables):
-        for name, value in variables.items():
-            monkeypatch.setenv(name, value)
-        compat_patches.apply()
-
-    apply()
-    yield apply
+    apply_with(monkeypatch)
+    yield functools.partial(apply_with, monkeypatch)
     monkeypatch.undo()
-    compat_patches.apply()
+    apply_with(monkeypatch)
+
+
+@pytest.fixture(scope="module")
+def patches_for_the_file():
+    """Like `patches`, once for a file, since a change of the variables takes longer than many a test."""
+    with pytest.MonkeyPatch.context() as variables:
+        yield functools.partial(apply_with, variables)
+    apply_with(variables)
 
 
 @pytest.fixture(scope="session")
