@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+from compat_patches.engine.messages import latest_note
 from compat_patches.kernels.device import gpu_info
 from compat_patches.patches.probes import tiny
 from tests.loading.checkpoints import DEVICE
@@ -19,6 +20,16 @@ _LINEAR_ATTENTION = {
     **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 32),
     **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
 }
+_WIDE_HEADS_AND_SHARED_KEYS = {
+    "layer_types": 2 * ["sliding_attention", "full_attention"],
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "sliding_window": 12,
+    "global_head_dim": 512,
+    "vocab_size_per_layer_input": 128,
+    "hidden_size_per_layer_input": 32,
+    "initializer_range": 0.02,
+}
 
 
 @pytest.mark.parametrize(
@@ -26,6 +37,7 @@ _LINEAR_ATTENTION = {
     [
         ("glm4_moe", _DEEPSEEK),
         pytest.param("qwen3_next", _LINEAR_ATTENTION, marks=needs_transformers("5.17")),
+        pytest.param("gemma4_text", _WIDE_HEADS_AND_SHARED_KEYS, marks=needs_transformers("5.17")),
         pytest.param("lfm2", {"layer_types": ["conv", "full_attention"]}, marks=needs_transformers("5.17")),
     ],
 )
@@ -38,6 +50,61 @@ def test_other_routers_and_hybrid_caches(tmp_path, family, settings):
 @pytest.mark.parametrize("family", ["bloom", "mamba"])
 def test_a_family_without_such_attention_runs_eagerly(tmp_path, family):
     check_eager(load(tmp_path, family), "generate ran eagerly", steps=3)
+
+
+@needs_transformers("5.27")  # on 4, its cache is not one that a graph could use
+def test_recurrent_gemma_runs_eagerly(tmp_path):
+    check_eager(load(tmp_path, "recurrent_gemma", num_hidden_layers=4, lru_width=64), "state outside its cache")
+
+
+def assign_attribute(module):
+    module.attribute = module.attribute + 0.25
+    return module.attribute
+
+
+def assign_buffer(module):
+    module.buffer = module.buffer + 0.25
+    return module.buffer
+
+
+def write_into_view(module):
+    module.buffer[0] += 0.25
+    return module.buffer
+
+
+def count(module):
+    module.number += 0.25
+    return module.number
+
+
+class Drifting(torch.nn.Module):
+    """Scales its input by what `advance` returns."""
+
+    def __init__(self, advance):
+        super().__init__()
+        self.advance, self.attribute, self.number = advance, torch.ones(1, device=DEVICE).half(), 1.0
+        self.register_buffer("buffer", self.attribute.clone())
+
+    def forward(self, x):
+        return x * self.advance(self)
+
+
+@pytest.mark.parametrize("advance", [assign_attribute, assign_buffer, write_into_view, count])
+def test_state_outside_the_cache_advances_once_a_step(model, advance):
+    model.model.norm = Drifting(advance)
+    out = generate(model)
+    assert "it keeps state outside its cache, in model.norm." in latest_note("generate")
+    model.model.norm = Drifting(advance)
+    assert_same_logits(out, eager_run(model, out))
+
+
+def test_a_tensor_that_is_only_recorded_is_no_state(model):
+    def record(module):
+        module.attribute = module.buffer * 2
+        return module.attribute
+
+    model.model.norm = Drifting(record)
+    check_fast(model)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

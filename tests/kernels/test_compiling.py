@@ -76,9 +76,9 @@ def decoding_jobs(card):
     """The widest heads, with every option."""
     from compat_patches.kernels.triton import attention, gather, low_rank, norm, top_k
 
-    head = torch.empty(256)
+    head = torch.empty(attention.WIDEST_HEAD)
     prologue = attention.Prologue((norm.RmsNorm(head, 1e-6, 1.0),) * 2, (head, head))
-    q, v = (torch.empty(16, heads, 256, dtype=torch.float16) for heads in (16, 4))
+    q, v = (torch.empty(16, heads, len(head), dtype=torch.float16) for heads in (16, 4))
     variant = attention.attention_constexprs(q, v, attention.Scores(1, 2, head), prologue, card)
     yield attention.decode_attention_kernel, {**variant, "Q_STRIDE": 4096, "K_STRIDE": 1024, "V_STRIDE": 1024}
     yield norm.rms_norm_kernel, norm.norm_constexprs(4096, 1e-6, 0.0, card)

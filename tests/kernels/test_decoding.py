@@ -27,6 +27,7 @@ ATTENTION = {
     "no-groups": {"kv_heads": 3, "group": 1},
     "odd-group-and-width": {"group": 7, "dk": 80, "past": 200},
     "two-blocks-of-heads": {"group": 20, "past": 200},
+    "widest-heads": {"dk": 512, "past": 150, "rotary": 512, "norms": True},
     "narrower-values": {"dk": 48, "dv": 32},
     "cap-and-sinks": {"softcap": 2.0, "sinks": True, "past": 200},
     "rotary": {"batch": 2, "rotary": 32},

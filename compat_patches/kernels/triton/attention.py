@@ -17,6 +17,7 @@ from .memory import readable
 from .norm import RmsNorm
 
 NO_WINDOW = 1 << 30
+WIDEST_HEAD = 512  # Gemma 4's. It fills a T4's shared memory
 _MOST_SPLITS = 32
 _HEADER, _ENTRY = 3, 5  # numbers in the table
 

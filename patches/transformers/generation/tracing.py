@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PretrainedConfig
 
-from compat_patches.kernels.triton.attention import KvTable, Prologue, Scores, decode_attention
+from compat_patches.kernels.triton.attention import WIDEST_HEAD, KvTable, Prologue, Scores, decode_attention
 from compat_patches.passes.graphs import Recorder
-from compat_patches.passes.shadow import shadow_of
+from compat_patches.passes.kept_state import refusing_kept_state
+from compat_patches.passes.shadow import modules_outside_experts, shadow_of
 from compat_patches.passes.supervisor import Supervisor, Uncapturable
 
 from ..._shared.scoped import substituted
@@ -56,6 +57,9 @@ class Tracer:
             rotary.begin_step()
         self.supervisor.recorder = recorder
         with ExitStack() as contexts:
+            if recorder is None:  # a rotary embedding may keep state, since it can run between the graphs
+                modules = [each for each in modules_outside_experts(self._shadow) if not is_rotary_class(type(each[1]))]
+                contexts.enter_context(refusing_kept_state(modules, self.supervisor.tensors_used))
             contexts.enter_context(self._cache_of_one_token(counts_by_input="cache_position" in inputs))
             contexts.enter_context(self._interception.registered())
             contexts.enter_context(self.supervisor)
@@ -99,7 +103,8 @@ class Tracer:
                 old.device,
             ):
                 raise Uncapturable(f"layer {layer} attends to something other than its cache")
-        if q.dtype != k.dtype or q.shape[1] % k.shape[1] or k.shape[-1] % 8 or v.shape[-1] % 8 or k.shape[-1] > 256:
+        widths_fit = all(heads.shape[-1] % 8 == 0 and heads.shape[-1] <= WIDEST_HEAD for heads in (k, v))
+        if q.dtype != k.dtype or q.shape[1] % k.shape[1] or not widths_fit:
             raise Uncapturable(f"the attention kernel does not take heads of {k.shape[-1]} {q.dtype} values")
         self._attended.add(layer)
         return decode_attention(q, k, v, self._tables[q.device], layer, scores, prologue)
