@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..formats import PackedWeight
 from ..formats.storage import Storage
 from ..layers.linear import PackedModule, QuantizedLinear, pack_in_place
+from ..layers.plain_linear import is_plain_linear
 from ..layers.repacking import RepackingLinear, repack_in_place
 from ..layers.scaled_activation import ScaledActivation
 from .dialects import Scheme
@@ -85,7 +86,7 @@ def _packed(dense: Any, path: str, key: str, tensors: dict[str, Tensor], scheme:
 
     held = {name: tensor for name, tensor in tensors.items() if name in known}
     placeholders = {name: _placeholder(tensor) for name, tensor in held.items()}
-    if not kind.endswith(("Linear", "Conv1D")):  # it keeps its class, and its bias if it has one
+    if not (kind.endswith(("Linear", "Conv1D")) and is_plain_linear(dense)):  # it keeps its class, and any bias
         if storage.repacks:
             repack_in_place(dense, storage, placeholders)
         else:

@@ -1,10 +1,14 @@
 """Models whose files or code differ from the usual, though nothing is wrong with them."""
 
 import pytest
+import torch
 import transformers
+from torch import nn
 
-from compat_patches.patches.probes.tiny import TOKENS, assert_logits
-from tests.writers import compressed_tensors, gptq
+from compat_patches.layers.linear import QuantizedLinear
+from compat_patches.patches.probes.tiny import TOKENS, assert_logits, tiny_model
+from compat_patches.patches.transformers.loading.names import names_in_model
+from tests.writers import auto_round, compressed_tensors, gptq
 
 from .checkpoints import DEVICE, make_with
 
@@ -26,6 +30,12 @@ def test_code_that_reads_a_linears_weight(family, tmp_path):
     make_with(gptq(), tmp_path, family, **READING_WEIGHT[family]).check()
 
 
+def test_an_offloaded_layer_that_its_parent_reads(tmp_path):
+    checkpoint = make_with(gptq(), tmp_path / "model", "falcon_mamba", **READING_WEIGHT["falcon_mamba"])
+    places = dict.fromkeys(("backbone.embeddings", "backbone.layers.0", "backbone.norm_f", "lm_head"), DEVICE)
+    checkpoint.check(device_map={**places, "backbone.layers.1": "disk"}, offload_folder=tmp_path / "disk")
+
+
 def test_t5(tmp_path):
     sizes = {"vocab_size": 128, "d_model": 64, "d_kv": 32, "d_ff": 64, "num_layers": 1, "num_heads": 2}
     dense, exact = transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes)).eval(), {}
@@ -34,6 +44,76 @@ def test_t5(tmp_path):
     packed, tokens = type(dense).from_pretrained(tmp_path, device_map=DEVICE), TOKENS.to(DEVICE)
     got = packed(tokens, decoder_input_ids=tokens).logits.float().cpu()
     assert_logits(got.detach(), dense(TOKENS, decoder_input_ids=TOKENS).logits.detach(), "T5")
+
+
+class OwnLinear(nn.Linear):
+    def forward(self, x):
+        return x @ self.weight.T
+
+
+class DoublingLinear(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+class ClampingLinear(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.clamp(-1, 1))
+
+
+class BlockLinear(nn.Linear):
+    def forward(self, x):
+        return torch.cat([x @ block.T for block in self.weight.view(2, 32, self.in_features).flip(0)], -1)
+
+
+@pytest.mark.parametrize("kind", [OwnLinear, DoublingLinear, ClampingLinear, BlockLinear])
+@pytest.mark.parametrize("writer", [auto_round, compressed_tensors])
+def test_a_class_of_linear_layer_is_replaced_only_if_it_is_plain(kind, writer, tmp_path):
+    class Model(transformers.LlamaForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            self.model.layers[0].mlp.down_proj.__class__ = kind
+
+    checkpoint = make_with(writer(), tmp_path, Model(tiny_model(num_hidden_layers=1).config))
+    model = checkpoint.check(Model.from_pretrained(tmp_path, device_map=DEVICE))
+    assert isinstance(model.model.layers[0].mlp.down_proj, QuantizedLinear) == (kind is OwnLinear)
+
+
+@pytest.mark.skipif(transformers.__version__ < "5", reason="on 4, such layers are one module")
+def test_tied_layers_need_packed_tensors_of_their_own(tmp_path):
+    source, target = (f"model.layers.{number}.mlp.up_proj" for number in (0, 1))
+
+    class Model(transformers.LlamaForCausalLM):
+        _tied_weights_keys = {f"{target}.weight": f"{source}.weight"}  # noqa: RUF012
+
+    checkpoint = make_with(gptq(), tmp_path, Model(tiny_model(tie_word_embeddings=True).config))
+    with pytest.raises(ValueError, match=f"{target} shares the weight of {source}, which is packed"):
+        Model.from_pretrained(tmp_path, device_map=DEVICE)
+
+    with checkpoint.editing_tensors() as tensors:
+        tensors |= {key.replace(source, target): tensor.clone() for key, tensor in tensors.items() if source in key}
+    checkpoint.check(Model.from_pretrained(tmp_path, device_map=DEVICE))
+
+
+@pytest.mark.skipif(transformers.__version__ < "5", reason="on 4, Mixtral's experts are separate")
+def test_a_block_that_initialises_its_stacked_experts_as_qwen3_omnis_does(tmp_path, monkeypatch):
+    def initialise(self, module, usual=transformers.MixtralPreTrainedModel._init_weights):
+        usual(self, module)
+        if hasattr(module, "experts"):
+            nn.init.normal_(module.experts.gate_up_proj)
+
+    checkpoint = make_with(compressed_tensors(), tmp_path, "mixtral", num_hidden_layers=1)
+    monkeypatch.setattr(transformers.MixtralPreTrainedModel, "_init_weights", initialise)
+    checkpoint.check()
+
+
+def test_a_renaming_that_depends_on_the_order_of_the_keys():
+    needs("kimi_k25")
+    with torch.device("meta"):
+        model = transformers.AutoModelForImageTextToText.from_config(transformers.AutoConfig.for_model("kimi_k25"))
+    keys = [f"vision_tower.encoder.blocks.0.mlp.{name}.weight" for name in ("fc1", "fc0")]
+    names = names_in_model(model, keys, None)
+    assert [names[key].split(".")[-2] for key in keys] == ["fc2", "fc1"]
 
 
 def test_a_spare_layer_for_multi_token_prediction(tmp_path):

@@ -16,7 +16,7 @@ def names_in_model(model: Any, keys: Iterable[str], key_mapping: dict[str, str] 
     rename, modules = release.renamer(model, key_mapping), dict(model.named_modules())
     prefix, unused = f"{model.base_model_prefix}.", _unused_patterns(model, modules.values())
     names = {}
-    for key in keys:
+    for key in sorted(keys):  # as transformers does. Some renamings start only once they have met an earlier key
         name = rename(key)
         # A base model can be loaded from a checkpoint with a head, and the other way round.
         options = (name, name.removeprefix(prefix), prefix + name, key)

@@ -106,6 +106,9 @@ class PackedQuantizer(BaseQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         self.quantization_config.quant_method = self._method
+        # With this mark, Jamba and Falcon-Mamba call a layer and then read its bias, which offloading has taken back.
+        if any(parameter.is_meta for parameter in model.parameters()):
+            vars(model.config).pop("_is_quantized", None)
         return model
 
 

@@ -9,7 +9,7 @@ from compat_patches.checkpoints.build import PackedLayer, pack_layers
 from compat_patches.checkpoints.checks import faults_of_fit
 from compat_patches.checkpoints.dialects import Scheme
 from compat_patches.checkpoints.files import Checkpoint
-from compat_patches.layers.experts import OwnGateExpert
+from compat_patches.layers.experts import EvenlySplitExperts, Experts, OwnGateExpert
 from compat_patches.layers.linear import PackedModule
 from compat_patches.layers.scaled_activation import ScaledActivation
 
@@ -17,6 +17,7 @@ from .names import names_in_model
 from .release import release
 
 _IN_AN_EXPERT = re.compile(r"(experts|put_linear)\.\d+\.\w+$")
+_OUR_MODULES = (PackedModule, ScaledActivation, Experts, EvenlySplitExperts)
 
 
 class Skeleton(NamedTuple):
@@ -33,14 +34,13 @@ def make_skeleton(model: Any, checkpoint: Checkpoint, scheme: Scheme, key_mappin
     for module in model.modules():
         if isinstance(module, OwnGateExpert) and scheme.cuts_gate_up_in_halves:
             module.interleaved = False
-        if ours := [child for child in module._modules.values() if isinstance(child, (PackedModule, ScaledActivation))]:
-            # Some families initialise a layer's `weight` from its parent. transformers 5 must, to fill its buffers.
+        if ours := [child for child in module._modules.values() if isinstance(child, _OUR_MODULES)]:
+            # Some families initialise a child's weights from its parent. transformers 5 must, to fill its buffers.
             computed = map(module._buffers.get, module._non_persistent_buffers_set)
             vars(module)["_is_hf_initialized"] = not any(getattr(buffer, "is_meta", False) for buffer in computed)
             for child in ours:
                 vars(child)["_is_hf_initialized"] = True
-    if isinstance(model.get_output_embeddings(), PackedModule):
-        _untie_head(model)
+    faults |= _untie_packed(model, {layer.path for layer in layers})
     unjudged = {key: name for key, name in names.items() if key.rpartition(".")[0] not in faults} if faults else names
     return Skeleton(names, layers, [*faults.values(), *faults_of_fit(model, checkpoint, unjudged)])
 
@@ -49,10 +49,17 @@ def has_packed_experts(checkpoint: Checkpoint) -> bool:
     return any(map(_IN_AN_EXPERT.search, checkpoint.packed_layers))
 
 
-def _untie_head(model: Any) -> None:
-    """A packed head has weights of its own, whatever the config says."""
-    for part in model.modules():
-        if getattr(getattr(part, "config", None), "tie_word_embeddings", False):
-            part.config.tie_word_embeddings = False
-    head = next(path for path, module in model.named_modules() if module is model.get_output_embeddings())
-    vars(model).get("all_tied_weights_keys", {}).pop(f"{head}.weight", None)
+def _untie_packed(model: Any, packed: set[str]) -> dict[str, str]:
+    """A packed layer has weights of its own, whatever the config says. Returns the faults of those tied to one."""
+    if isinstance(model.get_output_embeddings(), PackedModule):
+        for part in model.modules():
+            if getattr(getattr(part, "config", None), "tie_word_embeddings", False):
+                part.config.tie_word_embeddings = False
+    faults, ties = {}, vars(model).get("all_tied_weights_keys", {})  # from transformers 5
+    for key, source_key in list(ties.items()):
+        layer, source = key.rpartition(".")[0], source_key.rpartition(".")[0]
+        if layer in packed and key.endswith(".weight"):
+            del ties[key]
+        elif source in packed and key.endswith(".weight"):
+            faults[layer] = f"{layer} shares the weight of {source}, which is packed; a packed weight cannot be shared"
+    return faults
