@@ -75,7 +75,8 @@ def adapt_conversions(model: nn.Module, conversions: list[Any]) -> list[Any]:
             kept = [step for step in kept if not _renames(step, _router_beside(path))]
     for (layers, block, stored_block), numbers in moves.items():
         renaming = importlib.import_module("transformers.core_model_loading").WeightRenaming
-        kept.append(renaming(rf"{layers}\.({'|'.join(numbers)})\.{block}\.", rf"{layers}.\1.{stored_block}."))
+        # Saving swaps the two patterns. A bare dot in the second would then match `ffn_hc` as well as `ffn.`.
+        kept.append(renaming(rf"{layers}\.({'|'.join(numbers)})\.{block}\.", rf"{layers}\.\1\.{stored_block}\."))
     return kept
 
 

@@ -15,6 +15,7 @@ from compat_patches.patches.probes.tiny import TOKENS, assert_logits, logits, sa
 from compat_patches.patches.transformers.quantizing import stages
 from compat_patches.patches.transformers.quantizing.quantizer import SolverQuantizer
 from compat_patches.patches.transformers.quantizing.replay import Replay
+from compat_patches.patches.transformers.quantizing.sequential import quantize_model
 from tests.patches.libraries import upstream
 
 from .libraries import dense_tensors, oracle_logits
@@ -84,6 +85,32 @@ def test_every_matrix_of_a_block_but_the_router_is_packed(family, check, tmp_pat
     in_blocks = {key: tensor for key, tensor in tensors.items() if ".0." in key or ".1." in key}
     dense = {key.split(".")[-2] for key, tensor in in_blocks.items() if key.endswith(".weight") and tensor.dim() > 1}
     assert dense <= {"gate", "shared_expert_gate", "conv1d"}
+
+
+STORED_OTHERWISE = {
+    "sarvam_moe": {"n_group": 1, "topk_group": 1},  # q, k and v are one tensor in its files
+    # One class of its linear layers multiplies block by block, and its files have both `ffn` and `hc_ffn`.
+    "deepseek_v4": {"q_lora_rank": 32, "o_lora_rank": 32, "o_groups": 2, "index_n_heads": 2, "index_head_dim": 32},
+}
+
+
+@pytest.mark.parametrize("name", STORED_OTHERWISE)
+def test_a_family_whose_files_differ_from_its_modules(name, tmp_path):
+    if name not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {name}")
+    folder = save_tiny_model(name, **STORED_OTHERWISE[name])
+    model = quantized(folder, {"torch_dtype": torch.float32}, bits=8)  # DeepSeek V4 does not run in float16
+    assert mean_error(logits(model), dense_logits(folder)) < 0.08
+    model.save_pretrained(tmp_path)
+    assert_logits(logits(AUTO.from_pretrained(tmp_path, torch_dtype=torch.float32)), logits(model), "its checkpoint")
+
+
+def test_layers_that_share_a_weight_are_refused_before_the_work():
+    model = tiny_model()
+    first, second = (block.mlp.up_proj for block in model.model.layers)
+    second.weight = first.weight
+    with pytest.raises(ValueError, match=r"layers.1.mlp.up_proj: it shares its weight with model.layers.0.mlp.up_proj"):
+        quantize_model(model, [{"input_ids": TOKENS}], transformers.GPTQConfig(4))
 
 
 def test_each_block_is_calibrated_on_what_the_model_gives_it(family):

@@ -24,7 +24,7 @@ def saving_safely(original: Function) -> Function:
         if options.get("push_to_hub"):  # by default the folder's name
             kwargs.setdefault("repo_id", folder.name)
         with replacing_model(folder, options.get("variant")) as staged, substituted(self, **_methods_for_saving(self)):
-            with setting(is_saving, True):
+            with setting(is_saving, True), substituted(self, **_conversions_for_saving(self)):
                 original(self, str(staged), *args, **kwargs)
             _add_older_names(staged)
         return None
@@ -54,6 +54,19 @@ def _methods_for_saving(model: Any) -> dict[str, Function]:
         return upload(folder, *args, **kwargs)
 
     return {"get_parameter": get_parameter_or_buffer, "_upload_modified_files": upload_with_older_names}
+
+
+def _conversions_for_saving(model: Any) -> dict[str, list[Any]]:
+    """transformers 5 rejoins what it split on loading, such as q, k and v. That would garble packed tensors."""
+    if not (steps := getattr(model, "_weight_conversions", None)):
+        return {}
+    keys = [f"{path}.qweight" for path, module in model.named_modules() if isinstance(module, PackedModule)]
+
+    def touches_packed(step: Any) -> bool:
+        reverse = step.reverse_transform()
+        return any(reverse.rename_source_key(key)[1] for key in keys)
+
+    return {"_weight_conversions": [s for s in steps if not (hasattr(s, "operations") and touches_packed(s))]}
 
 
 def _add_older_names(folder: Path) -> None:

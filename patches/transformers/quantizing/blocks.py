@@ -10,6 +10,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from compat_patches.layers.linear import PackedModule
+from compat_patches.layers.plain_linear import is_plain_linear
 
 _ROUTER = re.compile(r"(^|\.)(gate|router|shared_expert_gate)(\.|$)")
 
@@ -46,7 +47,8 @@ def find_blocks(model: Any, path: str | None) -> Blocks:
 
 
 def linear_layers(block: nn.Module) -> dict[str, nn.Module]:
-    return {name: layer for name, layer in block.named_modules() if isinstance(layer, (nn.Linear, Conv1D))}
+    layers = ((name, layer) for name, layer in block.named_modules() if isinstance(layer, (nn.Linear, Conv1D)))
+    return {name: layer for name, layer in layers if is_plain_linear(layer)}
 
 
 def quantizable_layers(block: nn.Module) -> dict[str, nn.Module]:

@@ -28,6 +28,7 @@ from .stages import stages
 def quantize_model(model: Any, batches: list[Batch], settings: Any) -> Blocks:
     blocks = find_blocks(model, settings.block_name_to_quantize)
     require_finite(model, "quantize")
+    _require_own_weights(blocks)
     if any(map(stacked_weights, blocks.modules)):
         _separate_experts(model, blocks)
     _require_listed_layers(blocks, settings.modules_in_block_to_quantize)
@@ -50,6 +51,15 @@ def _separate_experts(model: Any, blocks: Blocks) -> None:
         unfuse_experts(model, lambda path: path.startswith(f"{blocks.path}."))
     for name in sorted({name for block in blocks.modules for name in stacked_weights(block)}):
         warn_once(f"{name} stays unquantized in each block, because it is a stack of matrices that we cannot separate.")
+
+
+def _require_own_weights(blocks: Blocks) -> None:
+    owners: dict[int, str] = {}
+    for number, block in enumerate(blocks.modules):
+        for name, layer in linear_layers(block).items():
+            path = f"{blocks.path}.{number}.{name}"
+            if (owner := owners.setdefault(id(layer.weight), path)) != path:
+                raise ValueError(f"Cannot quantize {path}: it shares its weight with {owner}.")
 
 
 def _require_listed_layers(blocks: Blocks, listed: list[list[str]] | None) -> None:
