@@ -19,7 +19,7 @@ class _Held(NamedTuple):
     path: str  # in the model
     table: dict[str, Any]  # a module's attributes or buffers
     name: str
-    value: Tensor | float
+    value: Any  # a tensor or a number
 
     def is_replaced(self, tensors_read: Collection[int]) -> bool:
         """A tensor that a step replaces without reading it is only a record of that step."""
