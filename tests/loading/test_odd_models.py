@@ -107,6 +107,23 @@ def test_a_block_that_initialises_its_stacked_experts_as_qwen3_omnis_does(tmp_pa
     checkpoint.check()
 
 
+@pytest.mark.skipif(transformers.__version__ < "5", reason="4 initialises no module whose tensors were all loaded")
+def test_a_bias_that_its_parent_initialises_keeps_its_values(tmp_path):
+    class Model(transformers.Qwen2ForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            self.model.layers[0].self_attn.register_buffer("computed", torch.ones(1), persistent=False)
+            self.model._init_weights = self.initialise
+
+        def initialise(self, module):
+            transformers.Qwen2PreTrainedModel._init_weights(self, module)
+            if hasattr(module, "computed"):
+                transformers.initialization.ones_(module.v_proj.bias)
+
+    checkpoint = make_with(auto_round(), tmp_path, "qwen2", num_hidden_layers=1)
+    checkpoint.check(Model.from_pretrained(tmp_path, device_map=DEVICE))
+
+
 def test_a_renaming_that_depends_on_the_order_of_the_keys():
     needs("kimi_k25")
     with torch.device("meta"):

@@ -10,8 +10,9 @@ from safetensors.torch import load_file, save_file
 from compat_patches.engine.settings import active
 from compat_patches.patches.probes.tiny import logit_error, logits, tiny_model
 from compat_patches.patches.transformers.loading import attempt, route
+from tests.writers import gptq
 
-from .checkpoints import make
+from .checkpoints import make, make_with
 
 
 @pytest.fixture
@@ -37,6 +38,13 @@ def test_what_upstream_would_misread_goes_straight_to_ours(obstacle, attempts, t
     if obstacle == "settings elsewhere":
         with checkpoint.editing_config() as config:
             (tmp_path / "quantize_config.json").write_text(json.dumps(config.pop("quantization_config")))
+    attempts.clear()
+    checkpoint.check()
+    assert attempts == [True]
+
+
+def test_a_zero_point_of_0_goes_straight_to_ours(attempts, tmp_path):
+    checkpoint = make_with(gptq(), tmp_path, num_hidden_layers=1)
     attempts.clear()
     checkpoint.check()
     assert attempts == [True]

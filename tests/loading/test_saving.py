@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 
 from tests.writers import compressed_tensors, gptq, hqq
@@ -44,6 +45,21 @@ def test_nothing_stale_is_left_and_the_users_files_are(old, new):
     left = {path.name for path in old.folder.iterdir()}
     assert "notes.safetensors.txt" in left
     assert not [name for name in left if "-of-" in name or "index" in name or name.startswith(".")]
+
+
+def test_tensors_that_gptqmodel_has_rearranged_are_not_saved_over_the_old_model(old, tmp_path):
+    model, before = make(tmp_path / "new", "gptq", num_hidden_layers=1).load(), contents(old.folder)
+    look_alike = type("TorchAtenLinear", (torch.nn.Module,), {"__module__": "gptqmodel.nn_modules.qlinear"})()
+    look_alike.in_features, look_alike.out_features = 64, 128
+    for name, tensor in model.model.layers[0].mlp.up_proj.state_dict().items():
+        look_alike.register_buffer(name, tensor)
+    model.model.layers[0].mlp.up_proj = look_alike
+    model.save_pretrained(tmp_path / "as-read")
+
+    look_alike.qweight = look_alike.qweight.T.contiguous().view(torch.uint8)
+    with pytest.raises(ValueError, match="gptqmodel has rearranged its tensors"):
+        model.save_pretrained(old.folder)
+    assert contents(old.folder) == before
 
 
 def test_an_interrupt_or_a_kill_at_any_move_leaves_the_old_model(old, new, monkeypatch, tmp_path):

@@ -93,6 +93,8 @@ class PackedQuantizer(BaseQuantizer):
             returned = load(*call.args, **call.kwargs)
         outcome = release.read_outcome(returned)
         fill(fill_shares(model, ours, outcome.missing))
+        for bias in (layer.module.bias for layer in layers if "bias" in layer.tensors):
+            vars(bias)["_is_hf_initialized"] = True  # or its parent may give it random values, as Falcon-Mamba's does
 
         packed = {f"{layer.path}.{name}" for layer in layers for name in layer.tensors if name != "bias"}
         others = {name: self._checkpoint.tensors[key] for key, name in names.items() if name not in packed}

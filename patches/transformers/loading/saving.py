@@ -5,13 +5,16 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+from compat_patches.checkpoints.build import checked_storage
 from compat_patches.checkpoints.saving import replacing_model
 from compat_patches.editor import Function
 from compat_patches.layers.linear import PackedModule
 from compat_patches.layers.repacking import is_saving
 
+from ..._shared.hub import source_for
 from ..._shared.quantizing.saved_config import add_older_names, editing_config
 from ..._shared.scoped import bound, setting, substituted
+from .found import Found, find_packed
 
 
 def saving_safely(original: Function) -> Function:
@@ -27,6 +30,7 @@ def saving_safely(original: Function) -> Function:
             with setting(is_saving, True), substituted(self, **_conversions_for_saving(self)):
                 original(self, str(staged), *args, **kwargs)
             _add_older_names(staged)
+            _require_stored_form(self, staged)
         return None
 
     return save_pretrained
@@ -67,6 +71,23 @@ def _conversions_for_saving(model: Any) -> dict[str, list[Any]]:
         return any(reverse.rename_source_key(key)[1] for key in keys)
 
     return {"_weight_conversions": [s for s in steps if not (hasattr(s, "operations") and touches_packed(s))]}
+
+
+def _require_stored_form(model: Any, folder: Path) -> None:
+    """Some of gptqmodel's layers rearrange their tensors for a kernel, and would be saved in that form."""
+    layers = {path: layer for path, layer in model.named_modules() if type(layer).__module__.startswith("gptqmodel.")}
+    found = find_packed(source_for(folder, {})) if layers and (folder / "config.json").exists() else None
+    if not isinstance(found, Found) or found.scheme.unsupported():
+        return
+    try:
+        for key, tensors in found.checkpoint.packed_layers.items():
+            if key in layers:
+                checked_storage(key, layers[key].in_features, layers[key].out_features, tensors, found.scheme)
+    except ValueError as error:
+        raise ValueError(
+            "Cannot save this model: gptqmodel has rearranged its tensors for a kernel, and nothing could read them "
+            "back. Load it with COMPAT_PATCHES_KERNELS=triton to save it."
+        ) from error
 
 
 def _add_older_names(folder: Path) -> None:
