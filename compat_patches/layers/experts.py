@@ -58,6 +58,8 @@ class Experts(nn.ModuleList):
     """Any modules from hidden states to hidden states, called as transformers 5 calls its fused experts."""
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        if top_k_weights.shape != top_k_index.shape:  # on transformers 5.0, some routers give a weight for every expert
+            top_k_weights = top_k_weights.gather(-1, top_k_index)
         run = _run_uncompiled if is_compiling() else Experts._run
         return run(self, hidden_states, top_k_index, top_k_weights)
 

@@ -5,6 +5,7 @@ import torch
 import transformers
 from torch import nn
 
+from compat_patches.layers.experts import Experts
 from compat_patches.layers.linear import QuantizedLinear
 from compat_patches.patches.probes.tiny import TOKENS, assert_logits, tiny_model
 from compat_patches.patches.transformers.loading.names import names_in_model
@@ -122,6 +123,12 @@ def test_a_bias_that_its_parent_initialises_keeps_its_values(tmp_path):
 
     checkpoint = make_with(auto_round(), tmp_path, "qwen2", num_hidden_layers=1)
     checkpoint.check(Model.from_pretrained(tmp_path, device_map=DEVICE))
+
+
+def test_a_router_that_gives_a_weight_for_every_expert():
+    experts, x = Experts(nn.Linear(8, 8) for _ in range(4)), torch.randn(1, 8)
+    got = experts(x, torch.tensor([[3, 1]]), torch.tensor([[0, 0.25, 0, 0.75]]))
+    torch.testing.assert_close(got, 0.75 * experts[3](x) + 0.25 * experts[1](x))
 
 
 def test_a_renaming_that_depends_on_the_order_of_the_keys():
