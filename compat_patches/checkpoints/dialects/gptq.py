@@ -54,16 +54,20 @@ class GptqScheme(QweightScheme):
     def peculiarity(self, layer: str, tensors: LayerTensors) -> str | None:
         own = self._settings_of(layer)
         offset, g_idx = self._zero_offset(own, tensors), tensors.get("g_idx")
-        is_less_one = offset in (1, ONE_IN_EACH_FIELD.get(own["bits"]))
-        if (1 if is_less_one else offset) != self._declared_offset:
+        if offset == ONE_IN_EACH_FIELD.get(own["bits"]) and not has_borrowed(tensors["qzeros"], own["bits"]):
+            offset = 1
+        if offset != self._declared_offset:
             return f"the zero points of {layer} are not stored as {self.packing} stores them"
-        qzeros = tensors.get("qzeros")
-        if is_less_one and qzeros is not None and qzeros.dtype is torch.int32 and has_borrowed(qzeros, own["bits"]):
-            return f"{layer} has a zero point of 0, which the libraries do not all read alike"
         is_readable = g_idx is not None and not g_idx.is_meta and g_idx.dim() == 1
         if g_idx is not None and is_readable and not own.get("desc_act") and torch.any(g_idx.diff() < 0):
             return f"{layer} is in act-order, and desc_act does not say so"
         return None
+
+    def has_wrapped_zeros(self, layer: str, tensors: LayerTensors) -> bool:
+        qzeros = tensors.get("qzeros")
+        if not self._declared_offset or qzeros is None or qzeros.is_floating_point():
+            return False
+        return has_borrowed(qzeros, self._settings_of(layer)["bits"])
 
     @property
     def _declared_offset(self) -> int:

@@ -68,6 +68,10 @@ class Scheme(ABC):
         """Whether the settings exempt this layer from quantization. Only transformers' loader goes by that."""
         return False
 
+    def has_wrapped_zeros(self, layer: str, tensors: LayerTensors) -> bool:
+        """Whether a zero point of 0 was stored less one, as a field of all ones."""
+        return False
+
     def peculiarity(self, layer: str, tensors: LayerTensors) -> str | None:
         """How the layer departs from what its settings say, so that a loader that trusts them would misread it."""
         return None

@@ -79,6 +79,8 @@ def misreading(scheme: Scheme, declared: dict[str, Any], checkpoint: Checkpoint)
         return f"it takes minutes for {len(checkpoint.packed_layers)} packed layers"
     if peculiarity := next(filter(None, starmap(scheme.peculiarity, checkpoint.packed_layers.items())), None):
         return peculiarity
+    if any(starmap(scheme.has_wrapped_zeros, checkpoint.packed_layers.items())):
+        return "the checkpoint has a zero point of 0, which the libraries do not all read alike"
     blocks = {block[0] for layer in checkpoint.packed_layers if (block := _BLOCK.match(layer))}
     for key, tensor in checkpoint.tensors.items():
         layer, _, kind = key.rpartition(".")
