@@ -55,10 +55,13 @@ def test_tensors_that_gptqmodel_has_rearranged_are_not_saved_over_the_old_model(
         look_alike.register_buffer(name, tensor)
     model.model.layers[0].mlp.up_proj = look_alike
     model.save_pretrained(tmp_path / "as-read")
+    model.save_pretrained(tmp_path / "as-variant", variant="own", max_shard_size="20KB")
+    assert (tmp_path / "as-variant/model.safetensors.index.own.json").exists()
 
     look_alike.qweight = look_alike.qweight.T.contiguous().view(torch.uint8)
-    with pytest.raises(ValueError, match="gptqmodel has rearranged its tensors"):
-        model.save_pretrained(old.folder)
+    for variant in (None, "own"):
+        with pytest.raises(ValueError, match="gptqmodel has rearranged its tensors"):
+            model.save_pretrained(old.folder, variant=variant)
     assert contents(old.folder) == before
 
 

@@ -30,7 +30,7 @@ def saving_safely(original: Function) -> Function:
             with setting(is_saving, True), substituted(self, **_conversions_for_saving(self)):
                 original(self, str(staged), *args, **kwargs)
             _add_older_names(staged)
-            _require_stored_form(self, staged)
+            _require_stored_form(self, staged, options.get("variant"))
         return None
 
     return save_pretrained
@@ -73,10 +73,12 @@ def _conversions_for_saving(model: Any) -> dict[str, list[Any]]:
     return {"_weight_conversions": [s for s in steps if not (hasattr(s, "operations") and touches_packed(s))]}
 
 
-def _require_stored_form(model: Any, folder: Path) -> None:
+def _require_stored_form(model: Any, folder: Path, variant: str | None) -> None:
     """Some of gptqmodel's layers rearrange their tensors for a kernel, and would be saved in that form."""
     layers = {path: layer for path, layer in model.named_modules() if type(layer).__module__.startswith("gptqmodel.")}
-    found = find_packed(source_for(folder, {})) if layers and (folder / "config.json").exists() else None
+    if not layers or not (folder / "config.json").exists():
+        return
+    found = find_packed(source_for(folder, {"variant": variant}))
     if not isinstance(found, Found) or found.scheme.unsupported():
         return
     try:
