@@ -22,10 +22,13 @@ _MOST_SHARED_BYTES = 64 << 10
 
 
 class Gather:
-    """For inputs of one width and dtype. It holds no tensors."""
+    """For inputs of one width and dtype. It holds no tensors.
 
-    def __init__(self, width: int, dtype: torch.dtype, device: torch.device) -> None:
-        self._width, self._device = width, device_for(device)
+    Beyond `most_plain_rows`, a pipelined kernel follows it. That one, like any for one row, may begin at once.
+    """
+
+    def __init__(self, width: int, dtype: torch.dtype, device: torch.device, most_plain_rows: float = math.inf) -> None:
+        self._width, self._device, self._most_plain_rows = width, device_for(device), most_plain_rows
         self._variants = [
             (CompiledKernel(gather_kernel, (dtype, dtype, torch.int32), constants), constants["BLOCK_K"])
             for constants in gather_constexprs(width, dtype, self._device.gpu)
@@ -62,7 +65,8 @@ class Gather:
 
     def _launch_for(self, x: Tensor) -> tuple[CompiledKernel, tuple[int, int, int]]:
         rows = x.numel() // self._width
-        kernel, block_k = self._variants[0 if rows == 1 else 1 if rows <= _MOST_SCATTERED_ROWS else 2]
+        variant = 2 if rows > _MOST_SCATTERED_ROWS else 1 if 1 < rows <= self._most_plain_rows else 0
+        kernel, block_k = self._variants[variant]
         return kernel, (rows, ceil_div(self._width, block_k), 1)
 
 
@@ -70,7 +74,7 @@ gather_for = functools.cache(Gather)
 
 
 def gather_constexprs(width: int, dtype: torch.dtype, gpu: GpuInfo) -> list[dict[str, Any]]:
-    """Of the kernels for one row, for a few, and for more."""
+    """Of the kernels for a few rows, which do and do not let the matmul begin early, and of the one for more."""
 
     def variant(block_k: int, warps: int, whole_row: bool, use_pdl: bool = gpu.has_pdl) -> dict[str, Any]:
         own = {"K_ALIGN": math.gcd(width, 8), "BLOCK_K": block_k, "WHOLE_ROW": whole_row}
@@ -79,5 +83,5 @@ def gather_constexprs(width: int, dtype: torch.dtype, gpu: GpuInfo) -> list[dict
     block = max(power_of_two(width), 2048)  # within one warp, Triton would shuffle registers instead
     whole_row = gpu.triton >= (3, 5) and block * dtype.itemsize <= _MOST_SHARED_BYTES
     many = variant(block, min(block // 512, 16), True) if whole_row else variant(4096, 8, False)
-    # With a few rows, the matmul takes half as long again if it is let begin while the gather still runs.
+    # With several rows, a plain tile takes half as long again if it begins while the gather still runs.
     return [variant(1024, 8, False), variant(512, 8, False, use_pdl=False), many]

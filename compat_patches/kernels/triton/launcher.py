@@ -24,7 +24,7 @@ from ..device import GpuInfo, gpu_info
 _PRIVATE_LAUNCHERS = ((3, 1), (3, 6), (3, 7))
 LARGEST_KEPT_SCRATCH = 5 << 20  # floats: enough for every launch of jit/pipelined on an H100
 
-_Launcher = Callable[[tuple[int, ...], tuple[float, ...]], None]  # of the grid and stream, and the kernel's arguments
+Launcher = Callable[[tuple[int, ...], tuple[Any, ...]], None]  # of the grid and stream, and the kernel's arguments
 
 _kept_scratch: dict[tuple[int, int], Tensor] = {}
 _variants: dict[tuple[Any, ...], CompiledKernel] = {}
@@ -35,18 +35,14 @@ class CompiledKernel:
 
     def __init__(self, kernel: Any, pointer_types: Sequence[torch.dtype], constexprs: dict[str, Any]) -> None:
         self._kernel, self._pointer_types, self._constexprs = kernel, pointer_types, constexprs
-        self._run: _Launcher | None = None
+        self._run: Launcher | None = None
         self.is_loaded = False
 
     def compile(self) -> Any:
-        numbers = [name for name in self._kernel.arg_names[len(self._pointer_types) :] if name not in self._constexprs]
-        return self._kernel.warmup(*self._pointer_types, *[0] * len(numbers), grid=(1,), **self._constexprs)
+        return self._kernel.warmup(*self._samples(), grid=(1,), **self._constexprs)
 
     def load(self, gpu: GpuInfo) -> None:
-        constants = tuple(self._constexprs[name] for name in self._kernel.arg_names if name in self._constexprs)
-        compiled = self.compile()
-        # Reading `run` builds the launcher and loads the binary. So whatever can fail does so here, and not in a call.
-        self._run = _private_launcher(compiled, compiled.run, gpu.triton, constants)
+        self._run = self._launcher(self.compile(), gpu)
         self.is_loaded = True
 
     def launch(
@@ -54,7 +50,7 @@ class CompiledKernel:
     ) -> None:
         """The device of the tensors must be current, and each must be aligned to 16 bytes."""
         if self._run is None:
-            self._kernel[grid](*tensors, *numbers, **self._constexprs)
+            self._launch_publicly(grid, tensors, numbers)
         else:
             self._run((*grid, stream), (*map(Tensor.data_ptr, tensors), *numbers))
 
@@ -65,6 +61,21 @@ class CompiledKernel:
         run, place, rest = self._run, (*grid, stream), (*map(Tensor.data_ptr, tensors), *numbers)
         return None if run is None else lambda first, second: run(place, (first, second, *rest))
 
+    def _samples(self) -> list[Any]:
+        """Stand-ins for the run-time arguments."""
+        numbers = [name for name in self._kernel.arg_names[len(self._pointer_types) :] if name not in self._constexprs]
+        return [*self._pointer_types, *[0] * len(numbers)]
+
+    def _constants(self) -> tuple[Any, ...]:
+        return tuple(self._constexprs[name] for name in self._kernel.arg_names if name in self._constexprs)
+
+    def _launcher(self, compiled: Any, gpu: GpuInfo) -> Launcher | None:
+        # Reading `run` builds the launcher and loads the binary. So whatever can fail does so here, and not in a call.
+        return private_launcher(compiled, getattr(compiled.run, "launch", None), gpu.triton, self._constants())
+
+    def _launch_publicly(self, grid: tuple[int, int, int], tensors: Sequence[Tensor], numbers: Sequence[Any]) -> None:
+        self._kernel[grid](*tensors, *numbers, **self._constexprs)
+
 
 def kernel_variant(kernel: Any, tensors: Sequence[Tensor], constexprs: dict[str, Any]) -> CompiledKernel:
     """The variant for these tensors' device and dtypes. Looking it up is too slow for anything but a capture."""
@@ -74,15 +85,15 @@ def kernel_variant(kernel: Any, tensors: Sequence[Tensor], constexprs: dict[str,
     return _variants[key]
 
 
-def _private_launcher(
-    compiled: Any, wrapper: Any, release: tuple[int, int], constants: tuple[Any, ...]
-) -> _Launcher | None:
+def private_launcher(
+    compiled: Any, launch: Any, release: tuple[int, int], constants: tuple[Any, ...]
+) -> Launcher | None:
     """Each release orders its arguments in its own way. The Nones are for hooks and for scratch memory."""
     if release not in _PRIVATE_LAUNCHERS:
         return None
+    wrapper, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
     if getattr(wrapper, "profile_scratch_size", 0):  # a profiler has instrumented the kernel
         return None
-    launch, function, metadata = wrapper.launch, compiled.function, compiled.packed_metadata
     settings: tuple[Any, ...]
     if release == (3, 1):
         settings = (function, metadata, None, None, None)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ...formats import Layout
 from ...formats.bit_fields import ceil_div
+from ..device import GpuInfo
 from ..interface import WeightSpec
 from . import constexprs, pipelined
 from .heuristics import ExpertBlocks, choose_launch, choose_splits
@@ -57,7 +58,7 @@ class Plan:
             self.tiles = tuple(tile for tile in self.tiles if not tile.is_gemv)
         piped = pipelined.tiles_for(spec, dtype, gpu) if weights is Weights.ONE else ()
         if piped:
-            self.tiles = tuple(tile for tile in self.tiles if tile.block_m < pipelined.FEWEST_ROWS)
+            self.tiles = tuple(tile for tile in self.tiles if tile.block_m < piped[0].block_m)
         pointers = (dtype, dtype, torch.float32, *spec.dtypes)
         if weights is Weights.ONE:
             self._sizes: tuple[int, ...] = (self.width, layout.in_features, layout.groups, tiling.period)
@@ -74,12 +75,12 @@ class Plan:
             return CompiledKernel(grouped_kernel, (*pointers, torch.int64, torch.int32), constants)
 
         self._tiled = {tile: kernel_for(tile) for tile in self.tiles}
-        self._pipelined = {tile: _pipelined_kernel(layout, tile, pointers) for tile in piped}
+        self._pipelined = {tile: _pipelined_kernel(layout, tile, pointers, gpu) for tile in piped}
         self.kernels = [*self._tiled.values(), *self._pipelined.values()]
 
     def _for_rows(self, rows: int) -> Launch | None:
         """None where expanding the weight and calling cuBLAS is faster."""
-        if self._pipelined and rows >= pipelined.FEWEST_ROWS:
+        if self._pipelined and rows > self.tiles[-1].block_m:
             schedule = pipelined.choose_schedule(self._whole, self._pipelined, rows, self.device.gpu)
             return schedule and self._pipelined_launch(schedule, rows)
         chosen = choose_launch(self._whole, self.tiles, rows, self.device.gpu) if self.tiles and rows else None
@@ -114,16 +115,22 @@ class Plan:
 
     def _pipelined_launch(self, schedule: pipelined.Schedule, rows: int) -> Launch:
         sizes = (rows, int(self._spec.has_bias), self.width, self._whole.in_features)
-        numbers = (*sizes, schedule.whole, schedule.sharers)
+        numbers = (*sizes, schedule.whole, schedule.sharers, schedule.team)
         return Launch(self._pipelined[schedule.tile], (schedule.programs, 1, 1), numbers, schedule.scratch_floats)
 
 
 def _pipelined_kernel(
-    layout: Layout, tile: pipelined.PipelinedTile, pointers: tuple[torch.dtype, ...]
+    layout: Layout, tile: pipelined.PipelinedTile, pointers: tuple[torch.dtype, ...], gpu: GpuInfo
 ) -> CompiledKernel:
-    from .jit.pipelined.kernel import pipelined_kernel  # older releases of Triton have no Gluon to import
+    """These are imported late, since older releases of Triton have no Gluon."""
+    constants = pipelined.constexprs(layout, tile, gpu)
+    if gpu.capability[0] == 9:
+        from .tensor_maps import HopperKernel
 
-    return CompiledKernel(pipelined_kernel, pointers, pipelined.constexprs(layout, tile))
+        return HopperKernel(pointers, constants)
+    from .jit.pipelined.ampere_kernel import ampere_kernel
+
+    return CompiledKernel(ampere_kernel, pointers, constants)
 
 
 plan_for = functools.cache(Plan)

@@ -9,13 +9,16 @@ from ...formats import PackedWeight
 from ...formats.sorted_gptq import without_order
 from ..interface import CachedLaunch, LinearKernel, WeightSpec
 from .gather import gather_for
+from .launcher import device_for
+from .pipelined import most_plain_rows
 
 
 class SortedKernel(LinearKernel):
     """`kernel` is the one for the same layout without act-order."""
 
     def __init__(self, spec: WeightSpec, dtype: torch.dtype, kernel: LinearKernel) -> None:
-        self._gather, self._kernel = gather_for(spec.layout.in_features, dtype, spec.device), kernel
+        plain_rows = most_plain_rows(spec._replace(layout=spec.layout.original()), dtype, device_for(spec.device).gpu)
+        self._gather, self._kernel = gather_for(spec.layout.in_features, dtype, spec.device, plain_rows), kernel
 
     def matmul(self, x: Tensor, weight: PackedWeight, keep_scratch: bool = True) -> Tensor:
         weight.check_input(x)

@@ -42,6 +42,7 @@ class Tiling:
 
     expands_transposed = False  # whether the dequantize kernel writes [N, K]
     period = 1  # see HqqTiling
+    most_plain_rows = 8  # beyond, jit/pipelined is faster where it runs
     _narrow_adjacent = 4  # `Tile.adjacent` for up to 16 rows
     _has_staged_form = True
 
@@ -133,6 +134,7 @@ class Tiling:
 
 
 class AwqTiling(Tiling):
+    most_plain_rows = 16
     _narrow_adjacent = 8
 
     def _gemv_tiles(self, act_order: bool) -> tuple[Tile, ...]:

@@ -1,4 +1,4 @@
-"""Divides the tiles' steps evenly among the programs (stream-K), and adds up the sums of a tile that several share.
+"""Divides the tiles' steps evenly among the programs (stream-K). A `job` is (tiles, steps, whole, sharers, team).
 
 The first `whole` tiles go to the programs in turn. The steps of the others are laid end to end, and cut into one equal
 stretch for each of the first `sharers` programs. A *piece* is the part of one tile that one program takes:
@@ -6,88 +6,50 @@ stretch for each of the first `sharers` programs. A *piece* is the part of one t
     tiles     | 0           | 1           | 2           |
     programs  | 0       | 1        | 2       | 3        |
 
-The program with a tile's last step finishes it: it waits for the others' partial sums, and adds them in a fixed order.
-That cannot deadlock. It waits only for programs that were started before it, and they write before they wait.
+epilogue.py adds up the pieces of a tile, and explains `team`.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ....device import triton_release
-
-barrier = gl.barrier if (triton_release() or ()) >= (3, 7) else gl.thread_barrier
-
-# A flag holds this while its partial sums wait to be read, so scratch memory needs no clearing. Half of it is a
-# signalling NaN, which no sum produces.
-WRITTEN = gl.constexpr(0x7FA6D2B9_51C8E437)
-
 
 @gluon.jit
-def stretch_of(job: gl.tuple, steps: gl.tensor) -> "tuple[gl.tensor, gl.tensor, gl.tensor]":
+def stretch_of(job: gl.tuple) -> "tuple[gl.tensor, gl.tensor, gl.tensor]":
     """How many whole tiles this program takes, and where its stretch of the shared steps begins and ends."""
-    tiles, whole, sharers = job
+    tiles, steps, whole, sharers, _team = job
     program, shared = gl.program_id(0), (tiles - whole) * steps
     begin, end = gl.minimum(program, sharers) * shared // sharers, gl.minimum(program + 1, sharers) * shared // sharers
     return gl.cdiv(whole - program, gl.num_programs(0)), begin, end
 
 
 @gluon.jit
-def count_pieces(job: gl.tuple, steps: gl.tensor) -> gl.tensor:
-    own, begin, end = stretch_of(job, steps)
-    return own + gl.where(end > begin, (end - 1) // steps - begin // steps + 1, 0)
+def count_pieces(job: gl.tuple) -> gl.tensor:
+    own, begin, end = stretch_of(job)
+    return own + gl.where(end > begin, (end - 1) // job[1] - begin // job[1] + 1, 0)
 
 
 @gluon.jit
-def piece(index: gl.tensor, job: gl.tuple, steps: gl.tensor) -> "tuple[gl.tensor, gl.tensor, gl.tensor]":
+def piece(index: gl.tensor, job: gl.tuple) -> "tuple[gl.tensor, gl.tensor, gl.tensor]":
     """(tile, first step, step after the last). The shared tiles come last to first, so that waiting comes last."""
-    own, begin, end = stretch_of(job, steps)
+    _tiles, steps, whole, _sharers, _team = job
+    own, begin, end = stretch_of(job)
     if index < own:
         tile, first, last = gl.program_id(0) + index * gl.num_programs(0), steps * 0, steps
     else:
         shared = (end - 1) // steps - (index - own)
-        tile, first = job[1] + shared, gl.maximum(begin - shared * steps, 0)
+        tile, first = whole + shared, gl.maximum(begin - shared * steps, 0)
         last = gl.minimum(end - shared * steps, steps)
     return tile, first, last
 
 
 @gluon.jit
-def flag_of(scratch: gl.tensor, program: gl.tensor, CONSUMER: gl.constexpr) -> gl.tensor:
-    return scratch.to(gl.pointer_type(gl.int64)) + 2 * program + CONSUMER
+def first_sharer(tile: gl.tensor, job: gl.tuple) -> gl.tensor:
+    """The program that takes the first step of a shared tile."""
+    tiles, steps, whole, sharers, _team = job
+    return (((tile - whole) * steps + 1) * sharers - 1) // ((tiles - whole) * steps)
 
 
 @gluon.jit
-def partial_sums_of(scratch: gl.tensor, program: gl.tensor, like: gl.tensor, CONSUMER: gl.constexpr) -> gl.tensor:
-    """Scratch holds two flags for each program, padded to 128 bytes, and then two consumers' sums for each."""
-    start = gl.cdiv(gl.num_programs(0), 8) * 32 + (2 * program + CONSUMER) * like.shape[0]
-    return scratch + start + gl.arange(0, like.shape[0], like.type.layout)
-
-
-@gluon.jit
-def pass_on(sums: gl.tensor, scratch: gl.tensor, CONSUMER: gl.constexpr) -> None:
-    gl.store(partial_sums_of(scratch, gl.program_id(0), sums, CONSUMER), sums)
-    barrier()
-    gl.atomic_xchg(flag_of(scratch, gl.program_id(0), CONSUMER), WRITTEN, sem="release")
-
-
-@gluon.jit
-def add_earlier_pieces(
-    sums: gl.tensor, scratch: gl.tensor, tile: gl.tensor, job: gl.tuple, steps: gl.tensor, CONSUMER: gl.constexpr
-) -> gl.tensor:
-    tiles, whole, sharers = job
-    earliest = (((tile - whole) * steps + 1) * sharers - 1) // ((tiles - whole) * steps)
-    other = earliest + gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
-    # Each of the first threads waits for one flag, and clears it.
-    gl.inline_asm_elementwise(
-        "{.reg .pred p; .reg .b64 seen; setp.eq.s32 p, $2, 0; @p bra DONE;"
-        " WAIT: ld.acquire.gpu.b64 seen, [$1]; setp.ne.b64 p, seen, $3; @p bra WAIT; st.b64 [$1], 0; DONE: }",
-        "=r,l,r,l",
-        [
-            flag_of(scratch, other, CONSUMER).to(gl.int64), (other < gl.program_id(0)).to(gl.int32),
-            gl.full_like(other, WRITTEN, dtype=gl.int64),
-        ],
-        gl.int32, False, 1,
-    )
-    barrier()
-    for program in range(earliest, gl.program_id(0)):
-        sums += gl.load(partial_sums_of(scratch, program, sums, CONSUMER), cache_modifier=".cg")
-    return sums
+def corner_of(tile: gl.tensor, M: gl.tensor, BLOCK_M: gl.constexpr) -> "tuple[gl.tensor, gl.tensor]":
+    """Its first row and column. Tiles of the same columns are neighbours, so that L2 serves their weights."""
+    return tile % gl.cdiv(M, BLOCK_M) * BLOCK_M, tile // gl.cdiv(M, BLOCK_M) * 128
