@@ -16,6 +16,7 @@ Slot = tuple[dict[str, Any], str, Callable[[Any], Any]]
 
 LOAD_COUNT = "_load_count"  # an attribute that grows when a layer's state is loaded in place
 _call = getattr(operator, "call", lambda function, value: function(value))  # from Python 3.11
+_identity = object.__hash__  # as telling as `id`, which takes five times as long once filelock has set its audit hook
 _version = operator.attrgetter("_version")
 
 
@@ -71,7 +72,7 @@ def call_slots(module: nn.Module) -> Iterator[Slot]:
     """Notices when calling the module comes to mean something else: it gets a hook, a `forward` or other children."""
     attributes = vars(module)
     yield from ((attributes, hooks, len) for hooks in ("_forward_hooks", "_forward_pre_hooks"))
-    yield attributes, "forward", id
+    yield attributes, "forward", _identity
     if module._modules:
         yield attributes, "_modules", _child_ids
 
@@ -87,11 +88,11 @@ def outline_of(modules: list[nn.Module]) -> Snapshot:
 
 def _read_outline(outline: tuple[list[dict[str, Any]], list[dict[str, Any]]]) -> tuple[object, ...]:
     tables, attributes = outline
-    held = list(map(id, chain.from_iterable(map(dict.values, tables))))
+    held = list(map(_identity, chain.from_iterable(map(dict.values, tables))))
     loads = list(map(dict.get, attributes, repeat(LOAD_COUNT)))
-    forwards = list(map(id, map(dict.get, attributes, repeat("forward"))))
+    forwards = list(map(dict.get, attributes, repeat("forward")))
     return RemovableHandle.next_id, held, loads, forwards  # torch counts every hook that is added, anywhere
 
 
 def _child_ids(children: dict[str, nn.Module]) -> list[int]:
-    return list(map(id, children.values()))
+    return list(map(_identity, children.values()))
