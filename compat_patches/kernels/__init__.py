@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..engine.messages import latest_note
 from . import cpu, reference, triton
 from .device import GpuInfo, gpu_info
 from .interface import BackEnd, LinearKernel, Unavailable, WeightSpec
@@ -44,6 +45,8 @@ def describe_back_end(preference: str) -> str:
         return f"plain torch runs, because {gpu}" + "; our loader's 4-bit layers use its int4 operator" * has_operator
     if failure := triton.failure_on(device):
         return f"plain torch runs, because {failure}"
+    if failure := latest_note(triton.failures.GLUON_TOPIC):
+        return f"our Triton kernels run, but {failure}"
     if not gpu.has_tensor_cores(torch.float16):
         return "our Triton kernels run, without tensor cores, which this release of Triton does not use on this GPU"
     if not gpu.unpacks_in_registers:

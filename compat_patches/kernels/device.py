@@ -38,7 +38,7 @@ class GpuInfo(NamedTuple):
     @property
     def has_pipelined_kernel(self) -> bool:
         """Whether triton/jit/pipelined runs. Gluon is still changing, so only the releases that were tested get it."""
-        return self.capability[0] in (8, 9) and self.triton in ((3, 6), (3, 7)) and not self.interpreted
+        return self.capability[0] in (8, 9) and (3, 6) <= self.triton <= (3, 9) and not self.interpreted
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Where Triton cannot build or load a kernel, a model warns once and runs on plain torch."""
+"""Where Triton cannot build or load a kernel, a model warns once and runs on the next best thing."""
 
 import os
 import subprocess
@@ -10,11 +10,16 @@ import torch
 
 import compat_patches
 from compat_patches.engine import messages
-from compat_patches.kernels import triton
+from compat_patches.formats import PackedWeight
+from compat_patches.kernels import describe_back_end, triton
+from compat_patches.kernels.device import GpuInfo
 from compat_patches.kernels.triton import launcher, plan
 from tests.generation.runs import generate, load
 from tests.loading.checkpoints import DEVICE, make
+from tests.oracle import assert_product, random_weight
 from tests.processes import ROOT
+
+from .calls import linear
 
 NO_COMPILER = "Failed to find C compiler. Please specify via CC environment variable."
 UNKNOWN_GPU = "ptxas fatal   : Value 'sm_121a' is not defined for option 'gpu-name'"
@@ -58,6 +63,22 @@ def test_a_model_warns_once_and_gives_plain_torchs_logits(case, failing, patches
     (warning,) = [str(each.message) for each in caught if "compat_patches" in str(each.message)]
     assert cause in warning and torch.equal(torch.stack(out.logits), torch.stack(expected.logits))
     assert cause in next(each.reason for each in compat_patches.status() if each.id == "transformers.grouped-experts")
+
+
+def test_where_only_gluon_fails_the_plain_kernels_take_its_rows(failing, patches, monkeypatch):
+    def fail(*_):
+        raise ImportError("cannot import name 'mma_v2'")
+
+    patches(COMPAT_PATCHES_KERNELS="triton")
+    monkeypatch.setattr(GpuInfo, "has_pipelined_kernel", True)
+    monkeypatch.setattr(plan, "_pipelined_kernel", fail)
+    monkeypatch.delattr(PackedWeight, "dequantize")  # which plain torch would need
+    with pytest.warns(RuntimeWarning, match="prompts and batches.*mma_v2") as caught:
+        for format in ("awq", "gptq"):
+            weight, x = random_weight(format, 256, 128, 128, device=DEVICE), torch.randn(24, 256, device=DEVICE).half()
+            assert_product(linear(x, weight), x, weight)
+    assert sum("compat_patches" in str(each.message) for each in caught) == 1
+    assert describe_back_end("triton").startswith("our Triton kernels run, but")
 
 
 def test_strict_raises_the_failure(failing, patches, tmp_path):

@@ -11,7 +11,7 @@ from ...engine.messages import latest_note, note, warn_once
 from ...engine.settings import active
 from ..interface import Unavailable
 
-TOPIC = "triton-failure"
+TOPIC, GLUON_TOPIC = "triton-failure", "gluon-failure"
 
 
 @contextmanager
@@ -20,13 +20,24 @@ def building() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if active.strict or isinstance(error, torch.cuda.OutOfMemoryError):
+        if is_fatal(error):
             raise
         reason = f"Triton cannot build or load its kernels here ({_cause(error)})"
         if not latest_note(TOPIC):  # the other kernels will fail alike
             note(TOPIC, reason)
             warn_once(f"{reason}. Packed layers run on plain torch, which is slower.")
         raise Unavailable(reason) from error
+
+
+def is_fatal(error: Exception) -> bool:
+    return active.strict or isinstance(error, torch.cuda.OutOfMemoryError)
+
+
+def report_gluon(error: Exception) -> None:
+    """Only the pipelined kernels failed. A build of Triton from between two releases may have another Gluon."""
+    if not latest_note(GLUON_TOPIC):
+        note(GLUON_TOPIC, reason := f"Triton cannot build the kernels for prompts and batches ({_cause(error)})")
+        warn_once(f"{reason}. The ones for decoding take their place, and are slower at that.")
 
 
 def _cause(error: BaseException) -> str:

@@ -22,10 +22,7 @@ _MOST_SHARED_BYTES = 64 << 10
 
 
 class Gather:
-    """For inputs of one width and dtype. It holds no tensors.
-
-    Beyond `most_plain_rows`, a pipelined kernel follows it. That one, like any for one row, may begin at once.
-    """
+    """For inputs of one width and dtype. It holds no tensors. Beyond `most_plain_rows`, a pipelined kernel follows."""
 
     def __init__(self, width: int, dtype: torch.dtype, device: torch.device, most_plain_rows: float = math.inf) -> None:
         self._width, self._device, self._most_plain_rows = width, device_for(device), most_plain_rows
@@ -65,7 +62,7 @@ class Gather:
 
     def _launch_for(self, x: Tensor) -> tuple[CompiledKernel, tuple[int, int, int]]:
         rows = x.numel() // self._width
-        variant = 2 if rows > _MOST_SCATTERED_ROWS else 1 if 1 < rows <= self._most_plain_rows else 0
+        variant = 0 if rows == 1 else 3 if rows > _MOST_SCATTERED_ROWS else 1 if rows <= self._most_plain_rows else 2
         kernel, block_k = self._variants[variant]
         return kernel, (rows, ceil_div(self._width, block_k), 1)
 
@@ -74,7 +71,7 @@ gather_for = functools.cache(Gather)
 
 
 def gather_constexprs(width: int, dtype: torch.dtype, gpu: GpuInfo) -> list[dict[str, Any]]:
-    """Of the kernels for a few rows, which do and do not let the matmul begin early, and of the one for more."""
+    """Of the kernels for one row, for a few before a plain tile, for a few before a pipelined one, and for more."""
 
     def variant(block_k: int, warps: int, whole_row: bool, use_pdl: bool = gpu.has_pdl) -> dict[str, Any]:
         own = {"K_ALIGN": math.gcd(width, 8), "BLOCK_K": block_k, "WHOLE_ROW": whole_row}
@@ -84,4 +81,4 @@ def gather_constexprs(width: int, dtype: torch.dtype, gpu: GpuInfo) -> list[dict
     whole_row = gpu.triton >= (3, 5) and block * dtype.itemsize <= _MOST_SHARED_BYTES
     many = variant(block, min(block // 512, 16), True) if whole_row else variant(4096, 8, False)
     # With several rows, a plain tile takes half as long again if it begins while the gather still runs.
-    return [variant(1024, 8, False), variant(512, 8, False, use_pdl=False), many]
+    return [variant(1024, 8, False), variant(512, 8, False, use_pdl=False), variant(512, 8, False), many]

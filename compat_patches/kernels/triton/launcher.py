@@ -21,7 +21,7 @@ from torch import Tensor
 
 from ..device import GpuInfo, gpu_info
 
-_PRIVATE_LAUNCHERS = ((3, 1), (3, 6), (3, 7))
+_PRIVATE_LAUNCHERS = ((3, 1), (3, 6), (3, 7), (3, 8), (3, 9))
 LARGEST_KEPT_SCRATCH = 5 << 20  # floats: enough for every launch of jit/pipelined on an H100
 
 Launcher = Callable[[tuple[int, ...], tuple[Any, ...]], None]  # of the grid and stream, and the kernel's arguments
@@ -34,7 +34,8 @@ class CompiledKernel:
     """One variant of a kernel on one device."""
 
     def __init__(self, kernel: Any, pointer_types: Sequence[torch.dtype], constexprs: dict[str, Any]) -> None:
-        self._kernel, self._pointer_types, self._constexprs = kernel, pointer_types, constexprs
+        self._kernel, self._pointer_types = kernel, pointer_types
+        self._constexprs = {"enable_fp_fusion": True, **constexprs}  # Triton 3.9 warns that this default will change
         self._run: Launcher | None = None
         self.is_loaded = False
 
@@ -92,8 +93,8 @@ def private_launcher(
     if release not in _PRIVATE_LAUNCHERS:
         return None
     wrapper, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
-    if getattr(wrapper, "profile_scratch_size", 0):  # a profiler has instrumented the kernel
-        return None
+    if getattr(wrapper, "profile_scratch_size", 0) or getattr(wrapper, "gsan_enabled", False):
+        return None  # a profiler or a sanitizer has instrumented the kernel
     settings: tuple[Any, ...]
     if release == (3, 1):
         settings = (function, metadata, None, None, None)

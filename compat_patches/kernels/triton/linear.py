@@ -12,9 +12,9 @@ from ...formats import Layout, PackedWeight
 from ...formats.bit_fields import ceil_div
 from ..interface import CachedDequantize, CachedLaunch, LinearKernel, WeightSpec, operands
 from ..reference import expand_and_multiply
-from . import constexprs
+from . import constexprs, failures, pipelined
 from .jit.dequantize import dequantize_kernel
-from .launcher import LARGEST_KEPT_SCRATCH, CompiledKernel, allocator
+from .launcher import LARGEST_KEPT_SCRATCH, CompiledKernel, Device, allocator
 from .memory import is_readable, readable
 from .plan import Launch, Plan, Weights
 from .tiles import DEQUANTIZE_TILE, tiling_of
@@ -25,11 +25,16 @@ class TritonKernel(LinearKernel):
 
     def __init__(self, spec: WeightSpec, dtype: torch.dtype) -> None:
         self._spec, self._dtype, self._tiling = spec, dtype, tiling_of(spec.layout)
-        self._plan = Plan((spec,), dtype, Weights.ONE)
-        self._device = self._plan.device
+        self._device = Device(spec.device)
         constants = constexprs.for_dequantize(self._tiling, spec.act_order, self._device.gpu)
         self._dequantize = CompiledKernel(dequantize_kernel, (dtype, *spec.dtypes[:4]), constants)
-        self._device.load([*self._plan.kernels, self._dequantize])
+        try:
+            self._plan = self._loaded_plan(may_pipeline=True)
+        except Exception as error:
+            if failures.is_fatal(error) or not pipelined.tiles_for(spec, dtype, self._device.gpu):
+                raise
+            self._plan = self._loaded_plan(may_pipeline=False)
+            failures.report_gluon(error)
         (k, n), tiling = spec.layout.shape, self._tiling
         self._dense_shape = (n, k) if tiling.expands_transposed else (k, n)
         self._dense_grid = (tiling.column_tiles(DEQUANTIZE_TILE), ceil_div(k, DEQUANTIZE_TILE.block_k), 1)
@@ -98,6 +103,11 @@ class TritonKernel(LinearKernel):
             return out
 
         return matmul
+
+    def _loaded_plan(self, may_pipeline: bool) -> Plan:
+        plan = Plan((self._spec,), self._dtype, Weights.ONE, may_pipeline)
+        self._device.load([*plan.kernels, self._dequantize])
+        return plan
 
     def _cached_product(self, like: Tensor, weight: PackedWeight) -> CachedLaunch | None:
         """Expands the weight and calls cuBLAS. That reads a bias from its tensor, which a launch may not keep alive."""

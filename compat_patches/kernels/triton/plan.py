@@ -43,7 +43,9 @@ class Launch(NamedTuple):
 class Plan:
     """Holds no tensors. `parts` are the weights that one launch multiplies by, which differ in width at most."""
 
-    def __init__(self, parts: tuple[WeightSpec, ...], dtype: torch.dtype, weights: Weights) -> None:
+    def __init__(
+        self, parts: tuple[WeightSpec, ...], dtype: torch.dtype, weights: Weights, may_pipeline: bool = True
+    ) -> None:
         spec, widths = parts[0], [part.layout.out_features for part in parts]
         self.device, self.width = Device(spec.device), sum(widths)
         self._spec, self._weights = spec, weights
@@ -56,7 +58,7 @@ class Plan:
         self.tiles = tiling.usable_tiles(spec.act_order, gpu, dtype)
         if spec.act_order and weights is not Weights.ONE:  # its kernel for one row reads no table
             self.tiles = tuple(tile for tile in self.tiles if not tile.is_gemv)
-        piped = pipelined.tiles_for(spec, dtype, gpu) if weights is Weights.ONE else ()
+        piped = pipelined.tiles_for(spec, dtype, gpu) if may_pipeline and weights is Weights.ONE else ()
         if piped:
             self.tiles = tuple(tile for tile in self.tiles if tile.block_m < piped[0].block_m)
         pointers = (dtype, dtype, torch.float32, *spec.dtypes)

@@ -16,7 +16,7 @@ from torch import Tensor
 from triton.backends.nvidia.driver import make_tensordesc_arg
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from ..device import GpuInfo
+from ..device import GpuInfo, triton_release
 from .jit.pipelined.hopper_kernel import hopper_kernel
 from .jit.pipelined.ring import AWQ_LAYOUT, GPTQ_LAYOUT, X_LAYOUT
 from .launcher import CompiledKernel, Launcher, private_launcher
@@ -77,10 +77,12 @@ class HopperKernel(CompiledKernel):
 
 
 def _kept(blocks: Callable[[int, int, int], Any], metadata: Any) -> Callable[[int, int, int], tuple[Any, ...]]:
+    unused = [None] if (triton_release() or ()) >= (3, 8) else []
+
     @functools.lru_cache(_MOST_MAPS)
     def encoded(address: int, height: int, width: int) -> tuple[Any, ...]:
         _bind_context()
-        return tuple(make_tensordesc_arg(blocks(address, height, width), metadata))
+        return tuple(make_tensordesc_arg(blocks(address, height, width), metadata, *unused))
 
     return encoded
 

@@ -8,7 +8,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
 from .epilogue import finish, flatten, pass_on
-from .ring import allocate_ring, copy, copy_groups, group_words
+from .renamed import copy
+from .ring import allocate_ring, copy_groups, group_words
 from .schedule import corner_of, count_pieces, piece
 from .unpack import read_group, unpack
 

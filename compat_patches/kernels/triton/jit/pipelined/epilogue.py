@@ -12,12 +12,10 @@ Neither can deadlock, since a program writes before it waits.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ....device import triton_release
 from .columns import column_of, in_column_order
+from .renamed import barrier
 from .ring import ONE_EACH
 from .schedule import corner_of, first_sharer
-
-barrier = gl.barrier if (triton_release() or ()) >= (3, 7) else gl.thread_barrier
 
 # A flag holds this while its partial sums wait to be read, so scratch memory needs no clearing. Half of it is a
 # signalling NaN, which no sum produces.

@@ -15,6 +15,7 @@ from ..hopper import exit_warps, pdl_launch_dependents, pdl_wait
 from ..tile_ops import prefetch_lines
 from ..unpack.scales import group_of
 from .epilogue import finish, flatten, pass_on
+from .renamed import copy_block
 from .ring import ONE_EACH, allocate_ring, copy_groups, group_words
 from .schedule import corner_of, count_pieces, piece
 from .unpack import read_group, unpack
@@ -70,8 +71,8 @@ def produce(
             mbarrier.wait(empty.index(stage), phase)
             mbarrier.expect(full.index(stage), BLOCK_K * (BLOCK_M * 2 + 64))
             corner = [step * ring[1].shape[1], left // 128 * ring[1].shape[2]]
-            tma.async_copy_global_to_shared(code_map, corner, full.index(stage), ring[1].index(stage))
-            tma.async_copy_global_to_shared(x_map, [top, step * BLOCK_K], full.index(stage), ring[0].index(stage))
+            copy_block(code_map, corner, full.index(stage), ring[1].index(stage))
+            copy_block(x_map, [top, step * BLOCK_K], full.index(stage), ring[0].index(stage))
             copy_groups(ring, stage, words, step, GROUP_SIZE, SPAN)
             hopper.async_copy.mbarrier_arrive(full.index(stage), increment_count=False)
             stage += 1

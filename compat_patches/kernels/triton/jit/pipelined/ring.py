@@ -2,12 +2,10 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from ..unpack.scales import group_of
 from .columns import column_of
-
-copy = async_copy.async_copy_global_to_shared
+from .renamed import copy
 
 ONE_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))  # 128 things over 128 threads
 # These two are swizzled, so that the eight rows of one read lie in different banks.
