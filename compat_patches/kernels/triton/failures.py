@@ -37,7 +37,7 @@ def report_gluon(error: Exception) -> None:
     """Only the pipelined kernels failed. A build of Triton from between two releases may have another Gluon."""
     if not latest_note(GLUON_TOPIC):
         note(GLUON_TOPIC, reason := f"Triton cannot build the kernels for prompts and batches ({_cause(error)})")
-        warn_once(f"{reason}. The ones for decoding take their place, and are slower at that.")
+        warn_once(f"{reason}. Slower ones take their place.")
 
 
 def _cause(error: BaseException) -> str:
