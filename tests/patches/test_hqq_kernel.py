@@ -54,7 +54,7 @@ def test_upstream_misreads_one_group(patches):
 @pytest.mark.parametrize("index", [pytest.param(0, marks=pytest.mark.gpu), pytest.param(1, marks=pytest.mark.two_gpus)])
 @pytest.mark.parametrize(("bits", "group_size"), [(2, 16), (3, 64), (4, 64)])
 def test_a_tiny_model_of_its_own_layers(bits, group_size, index):
-    layers, quantize = mixtral_offloading("custom_layers"), upstream("hqq.core.quantize")
+    quantize, layers = upstream("hqq.core.quantize"), mixtral_offloading("custom_layers")
     config = quantize.BaseQuantizeConfig(nbits=bits, group_size=group_size, quant_zero=False, quant_scale=False)
     device = torch.device("cuda", index)
     x = want = torch.randn(5, 128, device=device).half()
