@@ -129,7 +129,7 @@ def _pipelined_kernel(
     if gpu.capability[0] == 9:
         from .tensor_maps import HopperKernel
 
-        return HopperKernel(pointers, constants)
+        return HopperKernel(tiling_of(layout), pointers, constants)
     from .jit.pipelined.ampere_kernel import ampere_kernel
 
     return CompiledKernel(ampere_kernel, pointers, constants)

@@ -18,8 +18,9 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ..device import GpuInfo, triton_release
 from .jit.pipelined.hopper_kernel import hopper_kernel
-from .jit.pipelined.ring import AWQ_LAYOUT, GPTQ_LAYOUT, X_LAYOUT
+from .jit.pipelined.ring import HALVES_LAYOUT, WORDS_LAYOUT, X_LAYOUT
 from .launcher import CompiledKernel, Launcher, private_launcher
+from .tiles import Tiling
 
 _MOST_MAPS = 2048  # of x, and of codes, for each compiled kernel. One takes about 600 bytes
 
@@ -37,8 +38,9 @@ class _Memory(NamedTuple):
 class HopperKernel(CompiledKernel):
     """It is called without the maps, as ampere_kernel is."""
 
-    def __init__(self, pointer_types: Sequence[torch.dtype], constexprs: dict[str, Any]) -> None:
+    def __init__(self, tiling: Tiling, pointer_types: Sequence[torch.dtype], constexprs: dict[str, Any]) -> None:
         super().__init__(hopper_kernel, pointer_types, constexprs)
+        self._tiling = tiling
 
     def _samples(self) -> list[Any]:
         return [*super()._samples()[:-2], self._x_blocks(0, 128, 128), self._code_blocks(0, 128, 128)]
@@ -67,12 +69,9 @@ class HopperKernel(CompiledKernel):
         return TensorDescriptor(_Memory(address, self._pointer_types[0]), [rows, k], [k, 1], block, X_LAYOUT.value)
 
     def _code_blocks(self, address: int, k: int, n: int) -> Any:
-        """As `allocate_ring` holds them."""
-        step = self._constexprs["BLOCK_K"]
-        if self._constexprs["FORMAT"] == "awq":
-            dtype, shape, block, layout = torch.int16, [k, n // 4], [step, 32], AWQ_LAYOUT
-        else:
-            dtype, shape, block, layout = torch.int32, [k // 8, n], [step // 8, 128], GPTQ_LAYOUT
+        dtype, shape = self._tiling.code_matrix(k, n)
+        _, block = self._tiling.code_matrix(self._constexprs["BLOCK_K"], 128)
+        layout = HALVES_LAYOUT if dtype is torch.int16 else WORDS_LAYOUT
         return TensorDescriptor(_Memory(address, dtype), shape, [shape[1], 1], block, layout.value)
 
 

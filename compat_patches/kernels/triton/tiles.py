@@ -76,6 +76,10 @@ class Tiling:
         k, n = self.layout.shape
         return self.layout.bits == 4 and self._longest_run(act_order) >= 32 and k % 128 == 0 and n % 32 == 0
 
+    def code_matrix(self, inputs: int, outputs: int) -> tuple[torch.dtype, list[int]]:
+        """The type and shape in which jit/pipelined reads the codes of so many inputs and outputs."""
+        return torch.int32, [inputs // 8, outputs]
+
     def span(self, act_order: bool, tile: Tile) -> int:
         """How many weights of a tile share a scale."""
         if act_order:
@@ -136,6 +140,9 @@ class Tiling:
 class AwqTiling(Tiling):
     most_plain_rows = 16
     _narrow_adjacent = 8
+
+    def code_matrix(self, inputs: int, outputs: int) -> tuple[torch.dtype, list[int]]:
+        return torch.int16, [inputs, outputs // 4]
 
     def _gemv_tiles(self, act_order: bool) -> tuple[Tile, ...]:
         # Triton 3.2 would take 96, which leaves room for five programs instead of seven.

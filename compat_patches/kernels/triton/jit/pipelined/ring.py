@@ -10,8 +10,8 @@ from .renamed import copy
 ONE_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))  # 128 things over 128 threads
 # These two are swizzled, so that the eight rows of one read lie in different banks.
 X_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 16))
-AWQ_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(64, 16))
-GPTQ_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(0, 32))
+HALVES_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(64, 16))
+WORDS_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(0, 32))
 
 
 @gluon.jit
@@ -22,9 +22,9 @@ def allocate_ring(
     """(x, codes, scales, zeros). AWQ's codes are [inputs, halves of words], and the others [eights, columns]."""
     x = gl.allocate_shared_memory(DTYPE, [NUM_STAGES, BLOCK_M, BLOCK_K], X_LAYOUT)
     if FORMAT == "awq":
-        codes = gl.allocate_shared_memory(gl.int16, [NUM_STAGES, BLOCK_K, 32], AWQ_LAYOUT)
+        codes = gl.allocate_shared_memory(gl.int16, [NUM_STAGES, BLOCK_K, 32], HALVES_LAYOUT)
     else:
-        codes = gl.allocate_shared_memory(gl.int32, [NUM_STAGES, BLOCK_K // 8, 128], GPTQ_LAYOUT)
+        codes = gl.allocate_shared_memory(gl.int32, [NUM_STAGES, BLOCK_K // 8, 128], WORDS_LAYOUT)
     PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     scales = gl.allocate_shared_memory(gl.int32, [NUM_STAGES * BLOCK_K // SPAN, 128], PLAIN)
     zeros = gl.allocate_shared_memory(gl.int32, [NUM_STAGES * BLOCK_K // SPAN, 128], PLAIN)
