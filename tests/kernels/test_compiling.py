@@ -132,8 +132,14 @@ def compile_job(sm, name, kernel, variant):
     return compile_for(sm, kernel, layout, dtype, variant)
 
 
+def has_paired_integers(compiled):
+    """ptxas 12.9 and 13.4 can merge two `add.s16x2` into one with a wrong operand."""
+    return bool(re.search(r"\.[su]16x2", compiled.asm["ptx"]))
+
+
 def check(sm, compiled, name, kernel, variant):
     assert compiled.metadata.shared <= KILOBYTES[sm] << 10, (sm, name, variant, compiled.metadata.shared)
+    assert not has_paired_integers(compiled), (sm, name, variant)
     if kernel.__name__ in ("matmul_kernel", "grouped_kernel"):
         check_main_loop(compiled, card_of(sm), variant)
     print(f"{sm}:{name}")
@@ -170,3 +176,17 @@ def test_every_tile_compiles_and_fits(sm):
         pytest.skip("this release of Triton does not know every Blackwell GPU")
     compiled = set(in_fresh_process(compile_all, sm).stdout.split())
     assert compiled >= {f"{each}:{name}" for each in (sm, *RELATIVES[sm]) for name in layouts_for(card_of(each))}
+
+
+def compile_three_bits():
+    from compat_patches.kernels.triton.jit.matmul import matmul_kernel
+
+    layout, card = GptqLayout(3, 128, 256, 32, 0), card_of(90)
+    variant = constexprs.for_matmul(tiling_of(layout), False, tiling_of(layout).tiles(False, card)[0], card)
+    print(has_paired_integers(compile_for(90, matmul_kernel, layout, "fp16", variant)))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(triton_release() < (3, 8), reason="older releases of Triton do not pair up integers here")
+def test_three_bit_positions_are_not_computed_in_pairs():
+    assert in_fresh_process(compile_three_bits).stdout.split() == ["False"]

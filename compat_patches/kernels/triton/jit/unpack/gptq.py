@@ -33,7 +33,8 @@ def load_fields(
         a = repeat_columns(load_words(streams, live, word, step, length, WHOLE, 0), 96 // WIDTH)
         b = repeat_columns(load_words(streams, live, word + 1, step, length, WHOLE, 0), 96 // WIDTH)
         c = repeat_columns(load_words(streams, live, word + 2, step, length, WHOLE, 0), 96 // WIDTH)
-        position %= 96
+        # Not `position % 96`: Triton 3.8 and later compute that in pairs of 16 bits, which ptxas adds up wrongly.
+        position = tl.arange(0, COUNT)[None, :] % (96 // WIDTH) * WIDTH
         low = tl.where(position < 32, a, tl.where(position < 64, b, c))
         # The four bytes from the one in which the field starts, which may run on into the next word.
         words = pick_bytes(low, tl.where(position < 32, b, c), 0x3210 + position % 32 // 8 * 0x1111)
