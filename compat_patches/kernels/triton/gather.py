@@ -80,5 +80,8 @@ def gather_constexprs(width: int, dtype: torch.dtype, gpu: GpuInfo) -> list[dict
     block = max(power_of_two(width), 2048)  # within one warp, Triton would shuffle registers instead
     whole_row = gpu.triton >= (3, 5) and block * dtype.itemsize <= _MOST_SHARED_BYTES
     many = variant(block, min(block // 512, 16), True) if whole_row else variant(4096, 8, False)
-    # With several rows, a plain tile takes half as long again if it begins while the gather still runs.
-    return [variant(1024, 8, False), variant(512, 8, False, use_pdl=False), variant(512, 8, False), many]
+    # Plain tiles that begin while the gather runs shun its multiprocessors. If the others must take three each instead
+    # of two, the matmul takes half as long again. So one row has four programs at most, and several rows end first.
+    quarter = max(power_of_two(ceil_div(width, 4)), 1024) if gpu.has_pdl else 1024
+    one_row = variant(quarter, min(quarter // 128, 16), False)
+    return [one_row, variant(512, 8, False, use_pdl=False), variant(512, 8, False), many]
