@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -17,6 +18,8 @@ import torch
 from torch import Tensor
 
 Action = Callable[[], object]
+
+beginning = threading.RLock()  # held while a capture begins, when no other thread may draw random numbers
 
 
 class Recorder:
@@ -86,11 +89,12 @@ class Recorder:
 def _begin(device: torch.device, pool: Any) -> torch.cuda.CUDAGraph:
     """A capture locks the state of torch's random generator, and so would break another thread's sampling.
 
-    Nothing that we capture draws random numbers. So the capture gets a copy of that state.
+    Nothing that we capture draws random numbers. So the capture gets a copy of that state, which the generator holds
+    only while the capture begins.
     """
     graph, generator = torch.cuda.CUDAGraph(), torch.cuda.default_generators[device.index]
-    state = generator.graphsafe_get_state()
-    with torch.cuda.device(device):
+    with beginning, torch.cuda.device(device):
+        state = generator.graphsafe_get_state()
         generator.graphsafe_set_state(generator.clone_state())
         try:
             graph.capture_begin(pool, capture_error_mode="relaxed")

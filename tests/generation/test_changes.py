@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -238,3 +239,21 @@ def test_threads_share_a_model(model):
     assert len(replays) == sum(len(out.logits) - 1 for out in outs) and len(set(replays)) == 3
     for prompt, out in zip(prompts, outs):
         assert_same_logits(out, eager_run(model, out, prompt))
+
+
+@pytest.mark.gpu
+def test_another_thread_may_sample_while_a_capture_begins(model, monkeypatch):
+    begin, draws = torch.cuda.CUDAGraph.capture_begin, []
+
+    def begin_slowly(*args, **kwargs):
+        begin(*args, **kwargs)
+        draws.append(other_thread.submit(lambda: torch.multinomial(weights, 1)))
+        time.sleep(0.1)
+
+    weights = torch.ones(4, device="cuda")
+    torch.multinomial(weights, 1)  # loads its kernels
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", begin_slowly)
+    with ThreadPoolExecutor(1) as other_thread:
+        check_fast(model)
+    assert draws and all(0 <= draw.result() < 4 for draw in draws)
+    assert torch.multinomial is torch._C._VariableFunctions.multinomial

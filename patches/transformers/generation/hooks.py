@@ -51,9 +51,10 @@ def _with_fast_steps(loop: Function) -> Function:
         if not _has_packed_layers(self):
             return loop(self, *args, **kwargs)
         from .call import GenerateCall
+        from .sampling import sampling_waits_for_captures
 
         call = bound(loop, self, *args, **kwargs)
-        with GenerateCall(self, dict(call.arguments), installation) as stand_in:
+        with sampling_waits_for_captures(), GenerateCall(self, dict(call.arguments), installation) as stand_in:
             call.arguments.update(self=stand_in, stopping_criteria=stand_in.stopping_criteria())
             return loop(*call.args, **call.kwargs)
 
