@@ -16,6 +16,7 @@ from tests.oracle import assert_product, random_weight
 from tests.processes import in_fresh_process
 
 from .calls import linear, packed
+from .test_compiling import has_paired_integers
 
 H100, RTX_3090 = GpuInfo((9, 0), 132, (3, 6)), GpuInfo((8, 6), 82, (3, 6))
 TILES = [(gpu, tile) for gpu in (H100, RTX_3090) for tile in pipelined.architecture_of(gpu).tiles]
@@ -113,6 +114,7 @@ def compile_tiles():
         for layout, dtype in ((AwqLayout(4, 4096, 4096, 32), torch.float16), (next(others), torch.bfloat16)):
             compiled = compile_tile(gpu, tile, layout, dtype)
             assert compiled.metadata.shared <= (227 if gpu is H100 else 49) << 10, (tile, compiled.metadata.shared)
+            assert not has_paired_integers(compiled), tile
             if gpu is H100:
                 products = re.findall(r"HGMMA.*", compiled.asm["sass"])
                 assert not all("gsb0" in product for product in products), f"each product waits for the last: {tile}"
@@ -166,7 +168,7 @@ def test_the_chosen_schedule_with_scales_of_another_type(stored, given, card):
     weight = random_weight("awq", 2304, 1024, 128, dtype=stored, device="cuda")
     tiles = pipelined.architecture_of(card).tiles
     for rows in (9, 17, 33, 77, 200, 333):
-        assert pipelined.choose_schedule(packed(weight).layout, tiles, rows, card) or rows > 64
+        assert pipelined.choose_schedule(packed(weight).layout, tiles, rows, card) or rows > 128
         x = torch.randn(rows, 2304, device="cuda").to(given)
         assert_product(linear(x, weight), x, weight)
 
