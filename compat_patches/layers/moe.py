@@ -20,7 +20,7 @@ from ..engine.messages import note
 from ..engine.settings import active
 from ..formats import PackedWeight
 from ..kernels import LinearKernel, WeightSpec, choose_kernel, triton
-from ..kernels.triton.weight_table import NotGroupable, WeightTable, weight_tables
+from ..kernels.triton.matmul.weight_table import NotGroupable, WeightTable, weight_tables
 from .binding import BINDING, Transient
 from .expert_gradients import FrozenExperts
 from .snapshot import Snapshot, call_slots, outline_of, tensor_slots

@@ -67,7 +67,8 @@ def as_one_launch(function):
 
 def stand_in_for_graphs(monkeypatch):
     """The matmul kernels have tests of their own and take the interpreter seconds, so plain torch does their work."""
-    from compat_patches.kernels.triton import launcher, linear, merged
+    from compat_patches.kernels.triton.matmul import linear, merged
+    from compat_patches.kernels.triton.runtime import launcher
     from compat_patches.layers.moe import ExpertsBinding
     from compat_patches.passes import graphs, player
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from compat_patches.kernels.triton.merged import MergedLinear
+from compat_patches.kernels.triton.matmul.merged import MergedLinear
 from tests import writers
 from tests.conftest import GPUS
 from tests.loading.checkpoints import make_with

@@ -7,8 +7,8 @@ import torch
 
 from compat_patches.formats import AwqLayout, FloatZerosLayout, GptqLayout, HqqLayout
 from compat_patches.kernels.device import GpuInfo, triton_release
-from compat_patches.kernels.triton import constexprs
-from compat_patches.kernels.triton.tiles import tiling_of
+from compat_patches.kernels.triton.matmul import constexprs
+from compat_patches.kernels.triton.matmul.tiles import tiling_of
 from tests.processes import in_fresh_process
 
 KILOBYTES = {70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
@@ -74,7 +74,8 @@ def check_main_loop(compiled, card, variant):
 
 def decoding_jobs(card):
     """The widest heads, with every option."""
-    from compat_patches.kernels.triton import attention, gather, low_rank, norm, top_k
+    from compat_patches.kernels.triton import attention
+    from compat_patches.kernels.triton.ops import gather, lora, norm, top_k
 
     head = torch.empty(attention.WIDEST_HEAD)
     prologue = attention.Prologue((norm.RmsNorm(head, 1e-6, 1.0),) * 2, (head, head))
@@ -82,8 +83,8 @@ def decoding_jobs(card):
     variant = attention.attention_constexprs(q, v, attention.Scores(1, 2, head), prologue, card)
     yield attention.decode_attention_kernel, {**variant, "Q_STRIDE": 4096, "K_STRIDE": 1024, "V_STRIDE": 1024}
     yield norm.rms_norm_kernel, norm.norm_constexprs(4096, 1e-6, 0.0, card)
-    yield low_rank.shrink_kernel, low_rank.shrink_constexprs(14336, 16, card)
-    yield low_rank.expand_kernel, low_rank.expand_constexprs(16, 2.0, card)
+    yield lora.shrink_kernel, lora.shrink_constexprs(14336, 16, card)
+    yield lora.expand_kernel, lora.expand_constexprs(16, 2.0, card)
     for variant in gather.gather_constexprs(28672, torch.float16, card):
         yield gather.gather_kernel, variant
     yield top_k.top_k_kernel, top_k.top_k_constexprs(128, 8, card)
@@ -99,12 +100,14 @@ def layouts_for(card):
 
 def jobs_for(card):
     """Yields a layout's name, a kernel and its variant."""
-    from compat_patches.kernels.triton.jit.act_order_gemv import act_order_gemv_kernel
-    from compat_patches.kernels.triton.jit.activation import gated_activation_kernel
-    from compat_patches.kernels.triton.jit.dequantize import dequantize_kernel
-    from compat_patches.kernels.triton.jit.grouped import grouped_kernel
-    from compat_patches.kernels.triton.jit.matmul import matmul_kernel
-    from compat_patches.kernels.triton.jit.moe import combine_kernel, route_kernel
+    from compat_patches.kernels.triton.matmul.jit.act_order_gemv import act_order_gemv_kernel
+    from compat_patches.kernels.triton.matmul.jit.dequantize import dequantize_kernel
+    from compat_patches.kernels.triton.matmul.jit.grouped import grouped_kernel
+    from compat_patches.kernels.triton.matmul.jit.matmul import matmul_kernel
+    from compat_patches.kernels.triton.moe import FOR_ROUTE
+    from compat_patches.kernels.triton.moe.jit import combine_kernel, route_kernel
+    from compat_patches.kernels.triton.ops.activation import gated_activation_kernel
+    from compat_patches.kernels.triton.runtime.options import for_elementwise
 
     for name in layouts_for(card):
         layout, act_order, dtype = LAYOUTS[name]
@@ -117,9 +120,9 @@ def jobs_for(card):
         if name == "awq":  # the grouped kernel has the matmul kernel's loop, so one layout shows that it compiles
             jobs += [(grouped_kernel, {**variant, "MOE": True, "HAS_GAPS": False}) for variant in variants]
             jobs += [(grouped_kernel, {**variants[0], "MOE": moe, "HAS_GAPS": moe}) for moe in (False, True)]
-            jobs += [(route_kernel, constexprs.FOR_ROUTE)]
-            jobs += [(combine_kernel, constexprs.for_elementwise(4096, card, RANKS=4))]
-            jobs += [(gated_activation_kernel, constexprs.for_elementwise(4096, card, ACTIVATION="silu"))]
+            jobs += [(route_kernel, FOR_ROUTE)]
+            jobs += [(combine_kernel, for_elementwise(4096, card, RANKS=4))]
+            jobs += [(gated_activation_kernel, for_elementwise(4096, card, ACTIVATION="silu"))]
             jobs += decoding_jobs(card)
         if dtype == "bf16" and card.capability < (8, 0):
             jobs += decoding_jobs(card)
@@ -179,7 +182,7 @@ def test_every_tile_compiles_and_fits(sm):
 
 
 def compile_three_bits():
-    from compat_patches.kernels.triton.jit.matmul import matmul_kernel
+    from compat_patches.kernels.triton.matmul.jit.matmul import matmul_kernel
 
     layout, card = GptqLayout(3, 128, 256, 32, 0), card_of(90)
     variant = constexprs.for_matmul(tiling_of(layout), False, tiling_of(layout).tiles(False, card)[0], card)

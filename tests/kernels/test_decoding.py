@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from compat_patches.kernels.device import gpu_info
-from compat_patches.kernels.triton.activation import gated_activation
 from compat_patches.kernels.triton.attention import NO_WINDOW, KvBuffer, KvTable, Prologue, Scores, decode_attention
-from compat_patches.kernels.triton.low_rank import Adapter, add_adapters, can_add
-from compat_patches.kernels.triton.merged import MergedLinear
-from compat_patches.kernels.triton.norm import RmsNorm
-from compat_patches.kernels.triton.top_k import top_k
+from compat_patches.kernels.triton.matmul.merged import MergedLinear
+from compat_patches.kernels.triton.ops.activation import gated_activation
+from compat_patches.kernels.triton.ops.lora import Adapter, add_adapters, can_add
+from compat_patches.kernels.triton.ops.norm import RmsNorm
+from compat_patches.kernels.triton.ops.top_k import top_k
 from tests.conftest import GPUS
 from tests.oracle import TOLERANCE, random_weight, relative_error
 

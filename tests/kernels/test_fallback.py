@@ -13,7 +13,8 @@ from compat_patches.engine import messages
 from compat_patches.formats import PackedWeight
 from compat_patches.kernels import describe_back_end, triton
 from compat_patches.kernels.device import GpuInfo
-from compat_patches.kernels.triton import launcher, plan
+from compat_patches.kernels.triton.matmul import plan
+from compat_patches.kernels.triton.runtime import launcher
 from tests.generation.runs import generate, load
 from tests.loading.checkpoints import DEVICE, make
 from tests.oracle import assert_product, random_weight

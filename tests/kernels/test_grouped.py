@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import compat_patches
-from compat_patches.kernels.triton import launcher
+from compat_patches.kernels.triton.runtime import launcher
 from compat_patches.layers.experts import Experts, GatedExpert
 from compat_patches.layers.linear import QuantizedLinear
 from compat_patches.layers.moe import grouped_forward as grouped

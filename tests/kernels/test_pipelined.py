@@ -11,7 +11,8 @@ from compat_patches import kernels
 from compat_patches.formats import AwqLayout, FloatZerosLayout, GptqLayout
 from compat_patches.kernels.device import GpuInfo, gpu_info, triton_release
 from compat_patches.kernels.interface import WeightSpec
-from compat_patches.kernels.triton import launcher, pipelined, plan
+from compat_patches.kernels.triton.matmul import pipelined, plan
+from compat_patches.kernels.triton.runtime import launcher
 from tests.oracle import assert_product, random_weight
 from tests.processes import in_fresh_process
 

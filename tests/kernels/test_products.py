@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from compat_patches.formats import PackedWeight
 from compat_patches.kernels.device import gpu_info
-from compat_patches.kernels.triton import heuristics, launcher, pipelined, plan
+from compat_patches.kernels.triton.matmul import heuristics, pipelined, plan
+from compat_patches.kernels.triton.runtime import launcher
 from tests.oracle import TOLERANCE, assert_product, random_weight, relative_error
 
 from .calls import expand, linear

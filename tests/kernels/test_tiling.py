@@ -7,8 +7,8 @@ import pytest
 from compat_patches.formats import FORMATS
 from compat_patches.formats.bit_fields import ceil_div
 from compat_patches.kernels.device import GpuInfo
-from compat_patches.kernels.triton.heuristics import choose_launch
-from compat_patches.kernels.triton.tiles import tiling_of
+from compat_patches.kernels.triton.matmul.heuristics import choose_launch
+from compat_patches.kernels.triton.matmul.tiles import tiling_of
 
 H100, RTX_4090, T4 = GpuInfo((9, 0), 132, (3, 6)), GpuInfo((8, 9), 128, (3, 6)), GpuInfo((7, 5), 40, (3, 1))
 

@@ -9,9 +9,9 @@ from torch import nn
 
 from compat_patches.formats import INPUTS, OUTPUTS, GptqLayout, SortedGptqLayout
 from compat_patches.formats.storage import CompressedTensorsStorage
-from compat_patches.kernels.triton.gather import Gather
-from compat_patches.kernels.triton.merged import MergedLinear
-from compat_patches.kernels.triton.weight_table import NotGroupable
+from compat_patches.kernels.triton.matmul.merged import MergedLinear
+from compat_patches.kernels.triton.matmul.weight_table import NotGroupable
+from compat_patches.kernels.triton.ops.gather import Gather
 from compat_patches.layers.experts import Experts, GatedExpert
 from compat_patches.layers.linear import QuantizedLinear
 from compat_patches.layers.repacking import RepackingLinear

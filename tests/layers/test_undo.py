@@ -5,7 +5,7 @@ import importlib
 import torch
 
 import compat_patches
-from compat_patches.kernels.triton import launcher
+from compat_patches.kernels.triton.runtime import launcher
 from compat_patches.layers.linear import QuantizedLinear
 from tests.kernels.calls import packed
 from tests.oracle import assert_product, random_weight

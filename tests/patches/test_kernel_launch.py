@@ -20,8 +20,8 @@ K, N, GROUP, ROWS = 1024, 128, 64, 3
 def awq_weight(device, monkeypatch):
     upstream("triton")
     from compat_patches.kernels.device import triton_release
-    from compat_patches.kernels.triton import launcher
-    from compat_patches.kernels.triton.tiles import Tiling
+    from compat_patches.kernels.triton.matmul.tiles import Tiling
+    from compat_patches.kernels.triton.runtime import launcher
 
     if triton_release() not in launcher._PRIVATE_LAUNCHERS:
         pytest.skip("with this Triton, the kernels use its public launcher")
@@ -45,7 +45,7 @@ def assert_launched(kernel, index, tensors, numbers):
 @pytest.mark.parametrize("index", [0, 1])
 @on_stand_in_gpus
 def test_matmul_arguments_reach_the_driver(index, monkeypatch):
-    from compat_patches.kernels.triton import launcher
+    from compat_patches.kernels.triton.runtime import launcher
     from compat_patches.layers.functional import quantized_linear
 
     _, qweight, scales, zeros, _, bias = weight = awq_weight(index, monkeypatch)
@@ -74,7 +74,7 @@ def test_dequantize_arguments_reach_the_driver(index, monkeypatch):
 
 @on_stand_in_gpus
 def test_a_repeated_launch_follows_its_input_and_its_layer(monkeypatch):
-    from compat_patches.kernels.triton.linear import TritonKernel
+    from compat_patches.kernels.triton.matmul.linear import TritonKernel
     from compat_patches.layers.linear import QuantizedLinear
 
     layer = QuantizedLinear(awq_weight(0, monkeypatch))

@@ -10,8 +10,8 @@ import torch
 from ...engine.messages import latest_note
 from ..device import GpuInfo, gpu_info
 from ..interface import LinearKernel, Unavailable, WeightSpec
-from . import failures
-from .tiles import tiling_of
+from .matmul.tiles import tiling_of
+from .runtime import failures
 
 if TYPE_CHECKING:
     from .moe import Kinds, MoeKernel
@@ -41,8 +41,8 @@ def linear_kernel(spec: WeightSpec, dtype: torch.dtype) -> LinearKernel:
 
 
 def _linear_kernel(spec: WeightSpec, dtype: torch.dtype) -> LinearKernel:
-    from .linear import PaddedKernel, TritonKernel
-    from .sorted_rows import SortedKernel
+    from .matmul.linear import PaddedKernel, TritonKernel
+    from .matmul.sorted_rows import SortedKernel
 
     if spec.layout.reorders:
         return SortedKernel(spec, dtype, linear_kernel(spec._replace(layout=spec.layout.original()), dtype))
@@ -78,8 +78,8 @@ def failure_on(device: torch.device) -> str:
 def trial(device: torch.device) -> str:
     try:
         with failures.building():
-            from .activation import GatedActivation
-            from .launcher import Device
+            from .ops.activation import GatedActivation
+            from .runtime.launcher import Device
 
             Device(device).load([GatedActivation("silu", 8, torch.float16, device).kernel])
     except Unavailable as reason:

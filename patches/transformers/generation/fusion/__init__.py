@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compat_patches.kernels.triton.merged import MergedLinear
-from compat_patches.kernels.triton.weight_table import NotGroupable
+from compat_patches.kernels.triton.matmul.merged import MergedLinear
+from compat_patches.kernels.triton.matmul.weight_table import NotGroupable
 
 from .attention import Attend, fused_attention
 from .lora import base_and_adapter, fused_lora, with_adapters

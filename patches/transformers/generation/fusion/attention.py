@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from compat_patches.kernels.triton.attention import Prologue, Scores
-from compat_patches.kernels.triton.norm import RmsNorm
+from compat_patches.kernels.triton.ops.norm import RmsNorm
 from compat_patches.passes.supervisor import Supervisor
 
 from ..attention import Interception

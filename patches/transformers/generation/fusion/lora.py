@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from compat_patches.kernels.triton.low_rank import Adapter, add_adapters, can_add
+from compat_patches.kernels.triton.ops.lora import Adapter, add_adapters, can_add
 
 from .probing import Stub, agree, giving, is_on_one_device, noise, outcome_of, with_stubs
 

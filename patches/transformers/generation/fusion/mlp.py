@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from compat_patches.kernels.triton.activation import gated_activation
-from compat_patches.kernels.triton.memory import readable
+from compat_patches.kernels.triton.ops.activation import gated_activation
+from compat_patches.kernels.triton.runtime.memory import readable
 
 from .probing import SideBySide, agree, giving, is_on_one_device, noise, outcome_of, with_stubs
 

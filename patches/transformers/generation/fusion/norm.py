@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from compat_patches.kernels.triton.norm import RmsNorm
+from compat_patches.kernels.triton.ops.norm import RmsNorm
 from compat_patches.passes.shadow import bare_copy
 
 from .probing import agree, noise, outcome_of

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from compat_patches.kernels.device import GpuInfo, gpu_info
-from compat_patches.kernels.triton.top_k import MOST_K, MOST_WIDTH, top_k
+from compat_patches.kernels.triton.ops.top_k import MOST_K, MOST_WIDTH, top_k
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 

@@ -1,0 +1,1 @@
+"""Functions for use inside kernels, where Triton's own language lacks them."""

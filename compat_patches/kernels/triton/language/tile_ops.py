@@ -1,0 +1,71 @@
+"""Small operations on tiles that Triton's language lacks."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def repeat_rows(tile: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
+    A: tl.constexpr = tile.shape[0]
+    B: tl.constexpr = tile.shape[1]
+    return tl.reshape(tl.broadcast_to(tile[:, None, :], (A, TIMES, B)), (A * TIMES, B))
+
+
+@triton.jit
+def repeat_columns(tile: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
+    A: tl.constexpr = tile.shape[0]
+    B: tl.constexpr = tile.shape[1]
+    return tl.reshape(tl.broadcast_to(tile[:, :, None], (A, B, TIMES)), (A, B * TIMES))
+
+
+@triton.jit
+def even_and_odd_columns(tile: tl.tensor) -> "tuple[tl.tensor, tl.tensor]":
+    even, odd = tl.split(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 2, 2)))
+    return even, odd
+
+
+@triton.jit
+def load_few(pointers: tl.tensor, mask: tl.tensor, THREADS: tl.constexpr) -> tl.tensor:
+    """Loads a small [a, b] tile of words, padded with repeats to one word a thread.
+
+    Triton issues a smaller load again in each thread that needs a word, up to 16 times over.
+    """
+    A: tl.constexpr = pointers.shape[0]
+    B: tl.constexpr = pointers.shape[1]
+    TIMES: tl.constexpr = THREADS // (A * B) if THREADS > A * B else 1
+    if TIMES > 1:
+        pointers, mask = repeat_columns(pointers, TIMES), repeat_columns(mask, TIMES)
+    words = tl.load(pointers, mask=mask, other=0)
+    for _ in tl.static_range(5):
+        if words.shape[1] > B:
+            words, _odd = even_and_odd_columns(words)
+    return words
+
+
+@triton.jit
+def prefetch_lines(pointers: tl.tensor) -> None:
+    """Asks for the line at each pointer to be brought into L2."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers.to(tl.int64)], tl.int32, False, 1)
+
+
+@triton.jit
+def below(index: tl.tensor, limit: tl.tensor, ALWAYS: tl.constexpr) -> tl.tensor:
+    """A bounds mask that compiles to nothing where the tile divides the tensor."""
+    if ALWAYS:
+        mask = tl.full(index.shape, 1, tl.int1)
+    else:
+        mask = index < limit
+    return mask
+
+
+@triton.jit
+def words_in(count: tl.tensor, ALIGN: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+    """How many int32 hold `count` values, written so that the compiler sees what divides it."""
+    return count // ALIGN * (ALIGN * BITS // 32)
+
+
+@triton.jit
+def address_in_table(table: tl.tensor, entry: tl.tensor) -> tl.tensor:
+    """An entry is a tensor's distance from the table, in units of 16 bytes: so the compiler knows its alignment."""
+    distance = tl.load(table.to(tl.pointer_type(tl.int64)) + entry)
+    return table + distance * (128 // table.dtype.element_ty.primitive_bitwidth)

@@ -1,0 +1,1 @@
+"""The product of an input and a packed weight: the choice of a launch here, and the kernels in jit/."""

@@ -1,0 +1,1 @@
+"""The small kernels, each in one file with its launcher."""
