@@ -15,7 +15,7 @@ from transformers import Qwen2MoeConfig
 from transformers.models.qwen2_moe.modeling_qwen2_moe import Qwen2MoeSparseMoeBlock
 
 import compat_patches
-from compat_patches.patches._shared.unfuse import unfuse_experts
+from compat_patches.patches.transformers.moe.unfuse import unfuse_experts
 
 from . import contenders
 from .timing import capture, machine, replay_microseconds, use_capturable_stream, wall_seconds

@@ -9,8 +9,8 @@ from typing import Any
 
 from compat_patches.editor import Function
 
-from .._shared.library_checks import Checked, check_before_loading
 from .._shared.scoped import Overlay, setting, substituted
+from ..transformers.loading.library_checks import Checked, check_before_loading
 from .v2_config import is_marked_v2
 
 # auto-gptq gives every packed layer a bias of zeros. These are the ones that stand for none.

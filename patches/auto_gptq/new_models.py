@@ -16,7 +16,7 @@ from compat_patches.editor import Editor, Function
 
 from .._shared.quantizing.models import moe_blocks, recall_offloaded_weights
 from .._shared.scoped import Overlay, setting, substituted
-from .._shared.unfuse import unfuse_experts
+from ..transformers.moe.unfuse import unfuse_experts
 
 # All are laid out as Qwen2 is, but for their experts.
 _LAYER_TYPES = {"qwen3": "Qwen3DecoderLayer", "qwen2_moe": "Qwen2MoeDecoderLayer", "qwen3_moe": "Qwen3MoeDecoderLayer"}

@@ -10,9 +10,9 @@ from torch import nn
 
 from compat_patches.editor import Editor, Function
 
-from .._shared.library_checks import check_before_loading
 from .._shared.quantizing.refusals import require_finite, require_other_folder, require_packable
 from .._shared.scoped import bound, substituted
+from ..transformers.loading.library_checks import check_before_loading
 
 _NEVER_CLIPPED = ("q_", "k_", "query", "key", "Wqkv")
 

@@ -13,7 +13,7 @@ from compat_patches.editor import Editor, Function
 
 from .._shared.quantizing.models import moe_blocks, recall_offloaded_weights
 from .._shared.scoped import bound, substituted
-from .._shared.unfuse import unfuse_experts
+from ..transformers.moe.unfuse import unfuse_experts
 from .cpu import refuse_without_backup
 
 _TOKENS_FOR_AN_IDLE_EXPERT = 512  # as many as the clipping search samples

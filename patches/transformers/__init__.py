@@ -77,7 +77,7 @@ PATCHES = (
         upstream="https://github.com/huggingface/transformers/tree/main/src/transformers/quantizers",
         fixes={
             "transformers.modeling_utils": "loading.hooks:install",
-            "transformers.conversion_mapping": "._shared.unfuse:keep_separate",
+            "transformers.conversion_mapping": "moe.unfuse:keep_separate",
         },
         probe=".probes.loading:load_quantized",
         errors=(

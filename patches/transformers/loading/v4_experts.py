@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from compat_patches.checkpoints.files import Checkpoint
 from compat_patches.layers.experts import Experts, GatedExpert, OwnGateExpert
 
-from ..._shared.unfuse import unfuse_experts
+from ..moe.unfuse import unfuse_experts
 
 
 class DenselyWeightedExperts(Experts):

@@ -15,7 +15,7 @@ from torch import Tensor
 from compat_patches.checkpoints.build import PackedLayer
 from compat_patches.checkpoints.files import Checkpoint
 
-from ..._shared.unfuse import unfuse_experts, upstream_conversions
+from ..moe.unfuse import unfuse_experts, upstream_conversions
 from . import v4
 from .upstream import LoadOutcome
 from .withhold import withholding

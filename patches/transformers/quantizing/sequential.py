@@ -15,7 +15,7 @@ from compat_patches.layers.linear import QuantizedLinear
 from compat_patches.passes.prepare import prepare
 
 from ..._shared.quantizing.refusals import require_finite
-from ..._shared.unfuse import unfuse_experts
+from ..moe.unfuse import unfuse_experts
 from .blocks import Blocks, find_blocks, linear_layers, stacked_weights
 from .calibration_data import Batch
 from .placement import on_best_device, undispatched

@@ -18,8 +18,8 @@ from compat_patches.checkpoints.settings import declared_in, read_scheme
 from compat_patches.checkpoints.values import faults_in_values
 from compat_patches.formats.storage import Storage
 
-from ..transformers.loading.names import names_in_model, unfilled
-from .hub import source_for
+from ..._shared.hub import source_for
+from .names import names_in_model, unfilled
 
 
 class Checked(NamedTuple):
