@@ -76,9 +76,19 @@ def load_into(layer, weight):
 
 
 def relative_error(got, want):
-    want = want.detach().double()
+    """The error of the worst row or the worst element. One norm over a large result would hide a wrong element.
+
+    A row is measured against its own size. An element may be off by its own rounding, and by the noise of its sum,
+    whose largest among millions is several times the usual. So it is measured against itself plus four typical ones.
+    """
     assert got.shape == want.shape
-    return ((got.detach().to(want) - want).norm() / want.norm()).item()
+    want = torch.atleast_1d(want.detach().double())
+    error = (got.detach().to(want) - want).abs()
+    if want.shape[-1] < 16:  # so few may all be small by chance
+        want, error = want.flatten(), error.flatten()
+    typical, noise = (each.square().mean(-1, keepdim=True).sqrt() for each in (want, error))
+    ratios = torch.maximum(noise / typical, error / (want.abs() + 4 * typical))
+    return ratios.masked_fill(noise == 0, 0).max().item()
 
 
 def assert_product(got, x, weight, bias=None):
