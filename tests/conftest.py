@@ -11,6 +11,12 @@ from tests import bystanders
 from tests.environments import Environment, build, copy_project
 from tests.processes import ROOT
 
+GPU_MARKS = {"gpu": 1, "two_gpus": 2}  # and how many each needs
+# The tests here need no mark: they run on a GPU if there is one.
+GPU_PLACES = (
+    *("formats", "generation", "kernels", "layers", "loading"),
+    *(f"patches/test_{name}.py" for name in ("awq_kernel", "gptq_kernel", "hqq_kernel", "composition")),
+)
 GPUS = torch.cuda.device_count()
 if not GPUS:
     # Triton reads this as it defines a kernel. Tests that need the compiler use a fresh process.
@@ -23,6 +29,7 @@ if not GPUS:
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="only the first case of each test that is not marked slow")
+    parser.addoption("--gpu-subjects", action="store_true", help="only the tests whose subject is a GPU")
 
 
 def pytest_sessionstart():
@@ -38,17 +45,27 @@ def installed_version(package):
     return next((found.version for found in importlib.metadata.distributions(name=package)), None)
 
 
+def has_gpu_as_subject(item):
+    is_marked = any(map(item.get_closest_marker, GPU_MARKS))
+    return is_marked or any(item.path.is_relative_to(ROOT / "tests" / place) for place in GPU_PLACES)
+
+
+def keep_only(kept, config, items):
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
+
+
 def pytest_collection_modifyitems(config, items):
+    if config.getoption("gpu_subjects"):
+        keep_only(set(filter(has_gpu_as_subject, items)), config, items)
     for item in items:
-        for marker, needed in (("gpu", 1), ("two_gpus", 2)):
+        for marker, needed in GPU_MARKS.items():
             if item.get_closest_marker(marker) and needed > GPUS:
                 item.add_marker(pytest.mark.skip(reason=f"needs {needed} NVIDIA GPU(s)"))
     slow = [item for item in items if item.get_closest_marker("slow")]
     if config.getoption("quick"):
         first_cases = {(item.path, item.originalname): item for item in reversed(items)}
-        kept = set(first_cases.values()).difference(slow)
-        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
-        items[:] = [item for item in items if item in kept]
+        keep_only(set(first_cases.values()).difference(slow), config, items)
     else:  # the short files go last, so that the workers end together
         long_files = {item.path for item in slow}
         items.sort(key=lambda item: item.path not in long_files)
