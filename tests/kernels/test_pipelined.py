@@ -53,6 +53,7 @@ def test_every_schedule_takes_each_step_once_and_no_sharer_is_idle(gpu, tile):
             assert schedule.whole == tiles or all(1 <= len(own) <= 2 for own in sharing)
             if schedule.team:
                 assert sharing == [{schedule.whole + program // schedule.team} for program in range(schedule.sharers)]
+                assert schedule.team <= 8, "a stream with 8 multiprocessors could not run the whole team at once"
                 teams += 1
             assert schedule.scratch_floats * 4 < k * n * 2 and schedule.scratch_floats <= launcher.LARGEST_KEPT_SCRATCH
     assert teams

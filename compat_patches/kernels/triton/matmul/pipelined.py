@@ -20,7 +20,9 @@ from .tiles import DEQUANTIZE_TILE, tiling_of
 _MOST_ROWS = 4096  # beyond, expanding the weight costs too little to matter
 _COLUMNS = 128  # of a tile
 _STRETCH = 128  # the inputs that a time is given for
-_TEAMS = range(3, 13)  # how many programs may add up one tile together
+# How many programs may add up one tile together. They wait for each other, so all must be running at once. The smallest
+# share of a GPU that CUDA gives a stream has room for eight: 8 multiprocessors on Hopper, else 4 with two each.
+_TEAMS = range(3, 9)
 _HALVES = (torch.float16, torch.bfloat16)
 
 # Expanding the weight and calling cuBLAS: on one multiprocessor, for each weight.
@@ -135,7 +137,7 @@ def schedules(layout: Layout, rows: int, tile: PipelinedTile, gpu: GpuInfo) -> I
     tiles, slots = _count_tiles(layout, rows, tile), gpu.multiprocessors * architecture_of(gpu).resident
     yield Schedule(tile, min(tiles, slots), tiles)
     rest, most_each = tiles % slots, min(layout.in_features // _STRETCH, _TEAMS[-1])
-    for sharers in dict.fromkeys((*(rest * each for each in (2, 3, 4, 6, 8, 12)), slots)):
+    for sharers in dict.fromkeys((*(rest * each for each in (2, 3, 4, 6, 8)), slots)):
         if rest < sharers <= min(slots, rest * most_each):
             team = sharers // rest if sharers % rest == 0 and sharers // rest in _TEAMS else 0
             schedule = Schedule(tile, slots if tiles > rest else sharers, tiles - rest, sharers, team)

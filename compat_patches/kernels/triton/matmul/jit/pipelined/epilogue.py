@@ -6,7 +6,8 @@ A program writes its partial sums to scratch memory, and raises a flag for each 
 - Where every shared tile has `team` programs to itself, up to four of them read a quarter of the rows each. They wait
   for their neighbours too, so the GPU must have room for one team at a time. Elsewhere `team` is 0.
 
-Neither can deadlock, since a program writes before it waits.
+A program writes before it waits. So neither way can deadlock, provided that programs start in the order of their
+numbers. CUDA does not promise that, but its GPUs do so, and stream-K kernels generally rely on it.
 """
 
 from triton.experimental import gluon
