@@ -5,11 +5,14 @@ from __future__ import annotations
 import importlib
 import sys
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..engine.registry import registry
 from ..engine.settings import active
 from ..record import APPLIED, NOT_INSTALLED, WAITING, Status
+
+if TYPE_CHECKING:
+    from ..kernels.status import BackEndStatus
 
 _LOADER = "transformers.load-quantized"
 _UPSTREAM_LOADER = "compat_patches.patches.transformers.loading.upstream"
@@ -56,12 +59,12 @@ def unknown_kernels(reason: str) -> list[dict[str, str]]:
 def speed(statuses: list[Status]) -> list[str]:
     """What decides the speed of a model that runs on our layers."""
     back_end, by_id = _back_end(), {status.id: status for status in statuses}
-    if back_end.startswith("plain torch"):
+    if isinstance(back_end, str):
+        return []
+    if back_end.gpu is None:
         slow = "slow: plain torch expands each weight on every call, so a packed model saves memory, and no time"
         exception = "the exception is our loader's 4-bit layers, which decode faster than dense float32 ones"
-        return [slow, exception] if "int4 operator" in back_end else [slow]
-    if not back_end.startswith("our"):
-        return []
+        return [slow, exception] if back_end.has_int4_operator else [slow]
     return [
         "our Triton kernels multiply by packed weights without expanding them",
         *(
@@ -100,10 +103,10 @@ def _not_ours(status: Status) -> str:
     return f"none of ours ({status.state}: {status.reason})"
 
 
-def _back_end() -> str:
+def _back_end() -> BackEndStatus | str:
     try:
-        from ..kernels import describe_back_end  # imports torch, which may be missing or broken
+        from ..kernels.status import back_end_status  # imports torch, which may be missing or broken
 
-        return describe_back_end(active.kernels)
+        return back_end_status(active.kernels)
     except Exception as error:
         return f"no kernel can run ({type(error).__name__}: {error})"

@@ -14,6 +14,12 @@ class GpuInfo(NamedTuple):
     multiprocessors: int
     triton: tuple[int, int]
     interpreted: bool = False
+    name: str = ""
+
+    @property
+    def needs_self_check(self) -> bool:
+        """The interpreter has no compiler to distrust, and would take seconds for each check."""
+        return not self.interpreted
 
     @property
     def unpacks_in_registers(self) -> bool:
@@ -37,7 +43,7 @@ class GpuInfo(NamedTuple):
 
     @property
     def has_pipelined_kernel(self) -> bool:
-        """Whether triton/jit/pipelined runs. Gluon is still changing, so only the releases that were tested get it."""
+        """Gluon is still changing, so only the releases that were tested get the kernels written in it."""
         return self.capability[0] in (8, 9) and (3, 6) <= self.triton <= (3, 9) and not self.interpreted
 
 
@@ -67,4 +73,5 @@ def gpu_info(device: torch.device) -> GpuInfo | str:
     properties = torch.cuda.get_device_properties(device)
     if properties.major < 7:
         return f"Triton does not support the {properties.name}"
-    return GpuInfo((properties.major, properties.minor), properties.multi_processor_count, release)
+    capability = (properties.major, properties.minor)
+    return GpuInfo(capability, properties.multi_processor_count, release, name=properties.name)

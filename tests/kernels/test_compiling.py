@@ -75,19 +75,15 @@ def check_main_loop(compiled, card, variant):
 def decoding_jobs(card):
     """The widest heads, with every option."""
     from compat_patches.kernels.triton import attention
-    from compat_patches.kernels.triton.ops import gather, lora, norm, top_k
+    from compat_patches.kernels.triton.ops import lora, norm
 
     head = torch.empty(attention.WIDEST_HEAD)
     prologue = attention.Prologue((norm.RmsNorm(head, 1e-6, 1.0),) * 2, (head, head))
     q, v = (torch.empty(16, heads, len(head), dtype=torch.float16) for heads in (16, 4))
     variant = attention.attention_constexprs(q, v, attention.Scores(1, 2, head), prologue, card)
     yield attention.decode_attention_kernel, {**variant, "Q_STRIDE": 4096, "K_STRIDE": 1024, "V_STRIDE": 1024}
-    yield norm.rms_norm_kernel, norm.norm_constexprs(4096, 1e-6, 0.0, card)
     yield lora.shrink_kernel, lora.shrink_constexprs(14336, 16, card)
     yield lora.expand_kernel, lora.expand_constexprs(16, 2.0, card)
-    for variant in gather.gather_constexprs(28672, torch.float16, card):
-        yield gather.gather_kernel, variant
-    yield top_k.top_k_kernel, top_k.top_k_constexprs(128, 8, card)
 
 
 def card_of(sm):
@@ -106,7 +102,6 @@ def jobs_for(card):
     from compat_patches.kernels.triton.matmul.jit.matmul import matmul_kernel
     from compat_patches.kernels.triton.moe import FOR_ROUTE
     from compat_patches.kernels.triton.moe.jit import combine_kernel, route_kernel
-    from compat_patches.kernels.triton.ops.activation import gated_activation_kernel
     from compat_patches.kernels.triton.runtime.options import for_elementwise
 
     for name in layouts_for(card):
@@ -122,7 +117,6 @@ def jobs_for(card):
             jobs += [(grouped_kernel, {**variants[0], "MOE": moe, "HAS_GAPS": moe}) for moe in (False, True)]
             jobs += [(route_kernel, FOR_ROUTE)]
             jobs += [(combine_kernel, for_elementwise(4096, card, RANKS=4))]
-            jobs += [(gated_activation_kernel, for_elementwise(4096, card, ACTIVATION="silu"))]
             jobs += decoding_jobs(card)
         if dtype == "bf16" and card.capability < (8, 0):
             jobs += decoding_jobs(card)

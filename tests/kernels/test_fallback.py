@@ -9,12 +9,12 @@ import pytest
 import torch
 
 import compat_patches
-from compat_patches.engine import messages
 from compat_patches.formats import PackedWeight
-from compat_patches.kernels import describe_back_end, triton
+from compat_patches.kernels import describe_back_end
 from compat_patches.kernels.device import GpuInfo
 from compat_patches.kernels.triton.matmul import plan
-from compat_patches.kernels.triton.runtime import launcher
+from compat_patches.kernels.triton.runtime.compiled import CompiledKernel
+from compat_patches.kernels.triton.runtime.launcher import Device
 from tests.generation.runs import generate, load
 from tests.loading.checkpoints import DEVICE, make
 from tests.oracle import assert_product, random_weight
@@ -27,8 +27,8 @@ UNKNOWN_GPU = "ptxas fatal   : Value 'sm_121a' is not defined for option 'gpu-na
 FAILURES = {
     "no-c-compiler": ("__init__", RuntimeError(NO_COMPILER), NO_COMPILER),
     "no-python-headers": ("__init__", subprocess.CalledProcessError(1, ["gcc", "main.c"]), "gcc failed"),
-    "compiler-fault": ("load", RuntimeError("PassManager::run failed"), "PassManager::run failed"),
-    "unknown-gpu": ("load", RuntimeError(f"Internal Triton PTX codegen error\n{UNKNOWN_GPU}\nRepro"), UNKNOWN_GPU),
+    "compiler-fault": ("build", RuntimeError("PassManager::run failed"), "PassManager::run failed"),
+    "unknown-gpu": ("build", RuntimeError(f"Internal Triton PTX codegen error\n{UNKNOWN_GPU}\nRepro"), UNKNOWN_GPU),
 }
 
 
@@ -38,16 +38,9 @@ def failing(monkeypatch, fresh_kernels):
         def fail(*_):
             raise error
 
-        monkeypatch.setattr(launcher.Device, method, fail)
+        monkeypatch.setattr(CompiledKernel if method == "build" else Device, method, fail)
 
-    for owner, name, empty in ((messages, "_warned", set()), (messages, "_notes", {}), (triton, "_failures", {})):
-        monkeypatch.setattr(owner, name, empty)
-    caches = (triton.moe_kernel, triton.trial, plan.plan_for)
-    for cache in caches:
-        cache.cache_clear()
-    yield fail_in
-    for cache in caches:
-        cache.cache_clear()
+    return fail_in
 
 
 @pytest.mark.parametrize("case", FAILURES)
@@ -74,7 +67,7 @@ def test_where_only_gluon_fails_the_plain_kernels_take_its_rows(failing, patches
     monkeypatch.setattr(GpuInfo, "has_pipelined_kernel", True)
     monkeypatch.setattr(plan, "_pipelined_kernel", fail)
     monkeypatch.delattr(PackedWeight, "dequantize")  # which plain torch would need
-    with pytest.warns(RuntimeWarning, match="prompts and batches.*mma_v2") as caught:
+    with pytest.warns(RuntimeWarning, match="pipelined kernels.*mma_v2") as caught:
         for format in ("awq", "gptq"):
             weight, x = random_weight(format, 256, 128, 128, device=DEVICE), torch.randn(24, 256, device=DEVICE).half()
             assert_product(linear(x, weight), x, weight)
@@ -84,7 +77,7 @@ def test_where_only_gluon_fails_the_plain_kernels_take_its_rows(failing, patches
 
 def test_strict_raises_the_failure(failing, patches, tmp_path):
     patches(COMPAT_PATCHES_STRICT="1", COMPAT_PATCHES_KERNELS="triton")
-    failing("load", RuntimeError("PassManager::run failed"))
+    failing("build", RuntimeError("PassManager::run failed"))
     with pytest.raises(RuntimeError, match="PassManager"):
         generate(load(tmp_path), steps=1)
 

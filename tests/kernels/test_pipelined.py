@@ -12,7 +12,7 @@ from compat_patches.formats import AwqLayout, FloatZerosLayout, GptqLayout
 from compat_patches.kernels.device import GpuInfo, gpu_info, triton_release
 from compat_patches.kernels.interface import WeightSpec
 from compat_patches.kernels.triton.matmul import pipelined, plan
-from compat_patches.kernels.triton.runtime import launcher
+from compat_patches.kernels.triton.runtime import compiled, launcher
 from tests.oracle import assert_product, random_weight
 from tests.processes import in_fresh_process
 
@@ -99,11 +99,11 @@ def compile_tile(gpu, tile, layout, dtype):
     zeros = dtype if isinstance(layout, FloatZerosLayout) else torch.int32
     pointers = (dtype, dtype, torch.float32, torch.int32, dtype, zeros, torch.int32, dtype)
     variant, options = plan._pipelined_kernel(layout, tile, pointers, gpu), pipelined.constexprs(layout, tile, gpu)
-    names = variant._kernel.arg_names
+    names = variant.kernel.arg_names
     constants = {name: options.pop(name) for name in names if name in options}
     signature = {name: mangle_type(MockTensor.wrap_dtype(sample)) for name, sample in zip(names, variant._samples())}
     hints = {(index,): [["tt.divisibility", 16]] for index in range(len(pointers))}
-    source = GluonASTSource(variant._kernel, signature | dict.fromkeys(constants, "constexpr"), constants, hints)
+    source = GluonASTSource(variant.kernel, signature | dict.fromkeys(constants, "constexpr"), constants, hints)
     assert constants["NUM_STAGES"] >= 3
     target = GPUTarget("cuda", gpu.capability[0] * 10 + gpu.capability[1], 32)
     return triton.compile(source, target=target, options=options)
@@ -114,11 +114,11 @@ def compile_tiles():
     others = itertools.cycle((FloatZerosLayout(4, 4096, 4096, 64), GptqLayout(4, 4096, 4096, 128, 1)))
     for gpu, tile in TILES:
         for layout, dtype in ((AwqLayout(4, 4096, 4096, 32), torch.float16), (next(others), torch.bfloat16)):
-            compiled = compile_tile(gpu, tile, layout, dtype)
-            assert compiled.metadata.shared <= (227 if gpu is H100 else 49) << 10, (tile, compiled.metadata.shared)
-            assert not has_paired_integers(compiled), tile
+            code = compile_tile(gpu, tile, layout, dtype)
+            assert code.metadata.shared <= (227 if gpu is H100 else 49) << 10, (tile, code.metadata.shared)
+            assert not has_paired_integers(code), tile
             if gpu is H100:
-                products = re.findall(r"HGMMA.*", compiled.asm["sass"])
+                products = re.findall(r"HGMMA.*", code.asm["sass"])
                 assert not all("gsb0" in product for product in products), f"each product waits for the last: {tile}"
         print(tile.block_m)
 
@@ -176,10 +176,10 @@ def test_the_chosen_schedule_with_scales_of_another_type(stored, given, card):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("private_launchers", [launcher._PRIVATE_LAUNCHERS, ()], ids=["private", "public"])
+@pytest.mark.parametrize("private_launchers", [compiled._PRIVATE_LAUNCHERS, ()], ids=["private", "public"])
 def test_memory_that_is_used_again_for_another_shape_and_in_a_new_thread(private_launchers, card, monkeypatch):
     """Hopper's tensor maps are kept by address, and the driver makes none in a thread without a CUDA context."""
-    monkeypatch.setattr(launcher, "_PRIVATE_LAUNCHERS", private_launchers)
+    monkeypatch.setattr(compiled, "_PRIVATE_LAUNCHERS", private_launchers)
     memory = torch.randn(64 * 1024, device="cuda").half()
     for format, k, n, rows in itertools.product(("awq", "gptq"), (128, 1024), (32, 512), (33, 64)):
         weight, x = random_weight(format, k, n, 128, device="cuda"), memory[: rows * k].view(rows, k)

@@ -9,7 +9,7 @@ import torch
 from torch.func import functional_call
 
 from compat_patches.kernels.device import triton_release
-from compat_patches.kernels.triton.runtime.launcher import _PRIVATE_LAUNCHERS
+from compat_patches.kernels.triton.runtime.compiled import _PRIVATE_LAUNCHERS
 from tests.oracle import assert_product
 
 from .layers import awq_layer, gptq_layer

@@ -21,9 +21,9 @@ def awq_weight(device, monkeypatch):
     upstream("triton")
     from compat_patches.kernels.device import triton_release
     from compat_patches.kernels.triton.matmul.tiles import Tiling
-    from compat_patches.kernels.triton.runtime import launcher
+    from compat_patches.kernels.triton.runtime import compiled
 
-    if triton_release() not in launcher._PRIVATE_LAUNCHERS:
+    if triton_release() not in compiled._PRIVATE_LAUNCHERS:
         pytest.skip("with this Triton, the kernels use its public launcher")
     tiles = Tiling.tiles
     # Each takes seconds to compile.

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ...engine.messages import latest_note
 from ..device import GpuInfo, gpu_info
 from ..interface import LinearKernel, Unavailable, WeightSpec
 from .matmul.tiles import tiling_of
@@ -33,7 +32,7 @@ def obstacle(spec: WeightSpec, dtype: torch.dtype, preference: str) -> str | Non
 
 def linear_kernel(spec: WeightSpec, dtype: torch.dtype) -> LinearKernel:
     try:
-        with failures.building():
+        with failures.building(spec.device):
             return _linear_kernel(spec, dtype)
     except Unavailable as reason:
         _failures[spec, dtype] = str(reason)
@@ -61,7 +60,7 @@ def moe_kernel(gate_up: Kinds, down: Kinds, experts: int, dtype: torch.dtype) ->
     if is_irregular and not gpu.has_tensor_cores(dtype):
         return "without tensor cores, the grouped kernel takes no act-order and no group of fewer than 32 inputs"
     try:
-        with failures.building():
+        with failures.building(specs[0].device):
             from .moe import MoeKernel
 
             return MoeKernel(gate_up, down, experts, dtype)
@@ -69,19 +68,16 @@ def moe_kernel(gate_up: Kinds, down: Kinds, experts: int, dtype: torch.dtype) ->
         return str(reason)
 
 
-def failure_on(device: torch.device) -> str:
-    """Why a kernel could not be built, if so. A report comes before any model has run, so this tries a small one."""
-    return latest_note(failures.TOPIC) or trial(device)
-
-
 @functools.cache
-def trial(device: torch.device) -> str:
+def build_failure(device: torch.device) -> str:
+    """Why no kernel can be built, if so. A report comes before any model has run, so this tries a small one."""
     try:
-        with failures.building():
-            from .ops.activation import GatedActivation
-            from .runtime.launcher import Device
+        with failures.building(device):
+            from .ops.activation import gated_activation
+            from .runtime.launcher import device_for
 
-            Device(device).load([GatedActivation("silu", 8, torch.float16, device).kernel])
+            kernel = gated_activation("silu", 8, torch.float16, device).kernel
+            device_for(device).build([kernel])
     except Unavailable as reason:
         return str(reason)
-    return ""
+    return "" if kernel.is_built else str(kernel.failure)

@@ -12,9 +12,11 @@ import sysconfig
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
+from compat_patches.kernels.device import GpuInfo
 from compat_patches.record import CannotCheck
 
 from .placement import current, owners
@@ -32,6 +34,7 @@ def install(folder: str, on_launch: Callable[[int, Any, Any], None] = lambda *la
         raise CannotCheck("needs a GPU, or Linux with gcc and Python.h to build a stand-in for its driver")
     _load_stub(Path(folder), on_launch)
     os.environ.update(TRITON_LIBCUDA_PATH=folder, TRITON_CACHE_DIR=folder)
+    mock.patch.object(GpuInfo, "needs_self_check", False).start()  # the stub computes nothing
     vars(torch._C)["_cuda_getCurrentRawStream"] = lambda index: 0
     vars(torch._C._dynamo.guards)["_empty_strided_cuda"] = _empty_strided
     try:

@@ -10,10 +10,11 @@ from torch.nn.functional import pad
 
 from ....formats import Layout, PackedWeight
 from ....formats.bit_fields import ceil_div
-from ...interface import CachedDequantize, CachedLaunch, LinearKernel, WeightSpec, operands
+from ...interface import CachedDequantize, CachedLaunch, LinearKernel, Unavailable, WeightSpec, operands
 from ...reference import expand_and_multiply
 from ..runtime import failures
-from ..runtime.launcher import LARGEST_KEPT_SCRATCH, CompiledKernel, Device, allocator
+from ..runtime.compiled import CompiledKernel
+from ..runtime.launcher import LARGEST_KEPT_SCRATCH, allocator, device_for
 from ..runtime.memory import is_readable, readable
 from . import constexprs, pipelined
 from .jit.dequantize import dequantize_kernel
@@ -26,16 +27,16 @@ class TritonKernel(LinearKernel):
 
     def __init__(self, spec: WeightSpec, dtype: torch.dtype) -> None:
         self._spec, self._dtype, self._tiling = spec, dtype, tiling_of(spec.layout)
-        self._device = Device(spec.device)
+        self._device = device_for(spec.device)
         constants = constexprs.for_dequantize(self._tiling, spec.act_order, self._device.gpu)
         self._dequantize = CompiledKernel(dequantize_kernel, (dtype, *spec.dtypes[:4]), constants)
         try:
-            self._plan = self._loaded_plan(may_pipeline=True)
-        except Exception as error:
-            if failures.is_fatal(error) or not pipelined.tiles_for(spec, dtype, self._device.gpu):
+            with failures.building(spec.device, "the pipelined kernels"):
+                self._plan = self._loaded_plan(may_pipeline=True)
+        except Unavailable:
+            if not pipelined.tiles_for(spec, dtype, self._device.gpu):
                 raise
             self._plan = self._loaded_plan(may_pipeline=False)
-            failures.report_gluon(error)
         (k, n), tiling = spec.layout.shape, self._tiling
         self._dense_shape = (n, k) if tiling.expands_transposed else (k, n)
         self._dense_grid = (tiling.column_tiles(DEQUANTIZE_TILE), ceil_div(k, DEQUANTIZE_TILE.block_k), 1)
@@ -107,7 +108,7 @@ class TritonKernel(LinearKernel):
 
     def _loaded_plan(self, may_pipeline: bool) -> Plan:
         plan = Plan((self._spec,), self._dtype, Weights.ONE, may_pipeline)
-        self._device.load([*plan.kernels, self._dequantize])
+        self._device.load([self._dequantize, *plan.kernels])
         return plan
 
     def _cached_product(self, like: Tensor, weight: PackedWeight) -> CachedLaunch | None:

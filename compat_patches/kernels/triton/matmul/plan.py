@@ -15,7 +15,8 @@ from ....formats import Layout
 from ....formats.bit_fields import ceil_div
 from ...device import GpuInfo
 from ...interface import WeightSpec
-from ..runtime.launcher import CompiledKernel, Device
+from ..runtime.compiled import CompiledKernel
+from ..runtime.launcher import device_for
 from . import constexprs, pipelined
 from .heuristics import ExpertBlocks, choose_launch, choose_splits
 from .jit.act_order_gemv import act_order_gemv_kernel
@@ -47,7 +48,7 @@ class Plan:
         self, parts: tuple[WeightSpec, ...], dtype: torch.dtype, weights: Weights, may_pipeline: bool = True
     ) -> None:
         spec, widths = parts[0], [part.layout.out_features for part in parts]
-        self.device, self.width = Device(spec.device), sum(widths)
+        self.device, self.width = device_for(spec.device), sum(widths)
         self._spec, self._weights = spec, weights
         self._tilings = [tiling_of(part.layout) for part in parts]
         self._whole = replace(spec.layout, out_features=self.width)

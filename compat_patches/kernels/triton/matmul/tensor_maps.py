@@ -17,7 +17,7 @@ from triton.backends.nvidia.driver import make_tensordesc_arg
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ...device import GpuInfo, triton_release
-from ..runtime.launcher import CompiledKernel, Launcher, private_launcher
+from ..runtime.compiled import CompiledKernel, Launcher, bind_context, private_launcher
 from .jit.pipelined.hopper_kernel import hopper_kernel
 from .jit.pipelined.ring import HALVES_LAYOUT, WORDS_LAYOUT, X_LAYOUT
 from .tiles import Tiling
@@ -48,7 +48,7 @@ class HopperKernel(CompiledKernel):
     def _launch_publicly(self, grid: tuple[int, int, int], tensors: Sequence[Tensor], numbers: Sequence[Any]) -> None:
         rows, _, n, k = numbers[:4]
         maps = self._x_blocks(tensors[0].data_ptr(), rows, k), self._code_blocks(tensors[3].data_ptr(), k, n)
-        _bind_context()
+        bind_context()
         super()._launch_publicly(grid, tensors, (*numbers, *maps))
 
     def _launcher(self, compiled: Any, gpu: GpuInfo) -> Launcher | None:
@@ -65,12 +65,12 @@ class HopperKernel(CompiledKernel):
         return with_maps
 
     def _x_blocks(self, address: int, rows: int, k: int) -> Any:
-        block = [self._constexprs["BLOCK_M"], self._constexprs["BLOCK_K"]]
-        return TensorDescriptor(_Memory(address, self._pointer_types[0]), [rows, k], [k, 1], block, X_LAYOUT.value)
+        block = [self.constexprs["BLOCK_M"], self.constexprs["BLOCK_K"]]
+        return TensorDescriptor(_Memory(address, self.dtypes[0]), [rows, k], [k, 1], block, X_LAYOUT.value)
 
     def _code_blocks(self, address: int, k: int, n: int) -> Any:
         dtype, shape = self._tiling.code_matrix(k, n)
-        _, block = self._tiling.code_matrix(self._constexprs["BLOCK_K"], 128)
+        _, block = self._tiling.code_matrix(self.constexprs["BLOCK_K"], 128)
         layout = HALVES_LAYOUT if dtype is torch.int16 else WORDS_LAYOUT
         return TensorDescriptor(_Memory(address, dtype), shape, [shape[1], 1], block, layout.value)
 
@@ -80,12 +80,7 @@ def _kept(blocks: Callable[[int, int, int], Any], metadata: Any) -> Callable[[in
 
     @functools.lru_cache(_MOST_MAPS)
     def encoded(address: int, height: int, width: int) -> tuple[Any, ...]:
-        _bind_context()
+        bind_context()
         return tuple(make_tensordesc_arg(blocks(address, height, width), metadata, *unused))
 
     return encoded
-
-
-def _bind_context() -> None:
-    """The driver encodes no map in a thread that has no CUDA context yet. Any call to the runtime binds one."""
-    torch.cuda.is_current_stream_capturing()

@@ -14,7 +14,7 @@ from ..matmul.heuristics import ExpertBlocks, choose_expert_blocks
 from ..matmul.plan import Launch, Plan, Weights, plan_for
 from ..matmul.weight_table import WeightTable
 from ..ops.activation import gated_activation
-from ..runtime.launcher import CompiledKernel
+from ..runtime.compiled import CompiledKernel
 from ..runtime.memory import readable
 from ..runtime.options import ELEMENTWISE_BLOCK_N, for_elementwise
 from .jit import combine_kernel, route_kernel

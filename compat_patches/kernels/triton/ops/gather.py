@@ -7,7 +7,8 @@ With WHOLE_ROW, it reads the row in order and shuffles it in shared memory. That
 
 import functools
 import math
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 import triton
@@ -18,9 +19,12 @@ from ....formats.bit_fields import ceil_div
 from ...device import GpuInfo
 from ...interface import CachedLaunch
 from ..language.hopper import pdl_launch_dependents, pdl_wait
-from ..runtime.launcher import CompiledKernel, allocator, device_for
+from ..runtime.compiled import CompiledKernel, Grid
+from ..runtime.launcher import allocator, device_for
 from ..runtime.memory import is_readable, readable
-from ..runtime.options import launch_options, power_of_two
+from ..runtime.options import half_dtypes, launch_options, power_of_two
+from ..runtime.registry import register
+from ..runtime.trial import Trial
 
 _MOST_SCATTERED_ROWS = 32  # so few fill the card only if each is spread over many programs
 _MOST_SHARED_BYTES = 64 << 10
@@ -59,21 +63,27 @@ def gather_kernel(
     tl.store(out + start + k, values, mask=k < K)
 
 
+class _Variants(NamedTuple):
+    one_row: CompiledKernel
+    before_plain_tile: CompiledKernel  # for a few rows, as is the next
+    before_pipelined_tile: CompiledKernel
+    many_rows: CompiledKernel
+
+
 class Gather:
     """For inputs of one width and dtype. It holds no tensors. Beyond `most_plain_rows`, a pipelined kernel follows."""
 
     def __init__(self, width: int, dtype: torch.dtype, device: torch.device, most_plain_rows: float = math.inf) -> None:
         self._width, self._device, self._most_plain_rows = width, device_for(device), most_plain_rows
-        self._variants = [
-            (CompiledKernel(gather_kernel, (dtype, dtype, torch.int32), constants), constants["BLOCK_K"])
-            for constants in gather_constexprs(width, dtype, self._device.gpu)
-        ]
-        self._device.load([kernel for kernel, _ in self._variants])
+        self._variants = _Variants(*map(self._device.shared, _variants(width, dtype, self._device.gpu)))
+        self._device.try_load(self._variants)
 
     def __call__(self, x: Tensor, order: Tensor) -> Tensor:
+        kernel, grid = self._launch_for(x)
+        if not x.numel() or not self._device.can_launch(kernel):
+            return x.detach().index_select(-1, order).contiguous()
         out = x.new_empty(x.shape)
-        if out.numel():
-            self._device.launch(*self._launch_for(x), (readable(x), out, readable(order)), (self._width,))
+        self._device.launch(kernel, grid, (readable(x), out, readable(order)), (self._width,))
         return out
 
     def cached_launch(self, like: Tensor, order: Tensor) -> "CachedLaunch | None":
@@ -98,28 +108,47 @@ class Gather:
 
         return gather
 
-    def _launch_for(self, x: Tensor) -> tuple[CompiledKernel, tuple[int, int, int]]:
-        rows = x.numel() // self._width
-        variant = 0 if rows == 1 else 3 if rows > _MOST_SCATTERED_ROWS else 1 if rows <= self._most_plain_rows else 2
-        kernel, block_k = self._variants[variant]
-        return kernel, (rows, ceil_div(self._width, block_k), 1)
+    def _launch_for(self, x: Tensor) -> tuple[CompiledKernel, Grid]:
+        rows, variants = x.numel() // self._width, self._variants
+        if rows == 1:
+            kernel = variants.one_row
+        elif rows > _MOST_SCATTERED_ROWS:
+            kernel = variants.many_rows
+        else:
+            kernel = variants.before_plain_tile if rows <= self._most_plain_rows else variants.before_pipelined_tile
+        return kernel, (rows, ceil_div(self._width, kernel.constexprs["BLOCK_K"]), 1)
 
 
 gather_for = functools.cache(Gather)
 
 
-def gather_constexprs(width: int, dtype: torch.dtype, gpu: GpuInfo) -> list[dict[str, Any]]:
-    """Of the kernels for one row, for a few before a plain tile, for a few before a pipelined one, and for more."""
-
-    def variant(block_k: int, warps: int, whole_row: bool, use_pdl: bool = gpu.has_pdl) -> dict[str, Any]:
+def _variants(width: int, dtype: torch.dtype, gpu: GpuInfo) -> _Variants:
+    def variant(block_k: int, warps: int, whole_row: bool = False, use_pdl: bool = gpu.has_pdl) -> CompiledKernel:
         own = {"K_ALIGN": math.gcd(width, 8), "BLOCK_K": block_k, "WHOLE_ROW": whole_row}
-        return {**own, **launch_options(warps, use_pdl)}
+        return CompiledKernel(gather_kernel, (dtype, dtype, torch.int32), {**own, **launch_options(warps, use_pdl)})
 
     block = max(power_of_two(width), 2048)  # within one warp, Triton would shuffle registers instead
     whole_row = gpu.triton >= (3, 5) and block * dtype.itemsize <= _MOST_SHARED_BYTES
-    many = variant(block, min(block // 512, 16), True) if whole_row else variant(4096, 8, False)
     # Plain tiles that begin while the gather runs shun its multiprocessors. If the others must take three each instead
     # of two, the matmul takes half as long again. So one row has four programs at most, and several rows end first.
     quarter = max(power_of_two(ceil_div(width, 4)), 1024) if gpu.has_pdl else 1024
-    one_row = variant(quarter, min(quarter // 128, 16), False)
-    return [one_row, variant(512, 8, False, use_pdl=False), variant(512, 8, False), many]
+    return _Variants(
+        one_row=variant(quarter, min(quarter // 128, 16)),
+        before_plain_tile=variant(512, 8, use_pdl=False),
+        before_pipelined_tile=variant(512, 8),
+        many_rows=variant(block, min(block // 512, 16), whole_row=True) if whole_row else variant(4096, 8),
+    )
+
+
+def _examples(gpu: GpuInfo) -> Iterator[CompiledKernel]:
+    yield from _variants(28672, half_dtypes(gpu)[-1], gpu)
+
+
+@register(gather_kernel, _examples)
+def _check(trial: Trial) -> None:
+    blocks = 1 if trial.constexprs["WHOLE_ROW"] else 2
+    width = blocks * trial.constexprs["BLOCK_K"] - 3 * trial.constexprs["K_ALIGN"]
+    x, order = trial.normal(2, width, dtype=trial.dtypes[0]), trial.permutation(width)
+    out = trial.output(2, width, dtype=x.dtype)
+    trial.launch((2, blocks, 1), (x, out, order), (width,))
+    trial.expect(out, x.index_select(1, order), slack=0)

@@ -4,17 +4,22 @@
     out[row, :N]   = total / sqrt(mean(total ** 2) + EPS) * (OFFSET + weight)
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ...device import GpuInfo
 from ..language.hopper import pdl_hand_over
+from ..runtime.compiled import CompiledKernel
 from ..runtime.launcher import device_for, kernel_variant
 from ..runtime.memory import readable
-from ..runtime.options import launch_options, power_of_two
+from ..runtime.options import half_dtypes, launch_options, power_of_two
+from ..runtime.registry import register
+from ..runtime.trial import Trial
 
 
 @triton.jit(do_not_specialize=["has_delta"])
@@ -62,3 +67,21 @@ def norm_constexprs(width: int, eps: float, offset: float, gpu: GpuInfo) -> dict
     block = power_of_two(width)
     warps = min(max(block // 256, 1), 16)  # a thread takes 16 bytes, so the row arrives in one round of loads
     return {"N": width, "EPS": eps, "OFFSET": offset, "BLOCK_N": block, **launch_options(warps, gpu.has_pdl)}
+
+
+def _examples(gpu: GpuInfo) -> Iterator[CompiledKernel]:
+    for dtype, (width, offset) in zip(half_dtypes(gpu), ((4096, 0.0), (2304, 1.0))):
+        yield CompiledKernel(rms_norm_kernel, [dtype] * 5, norm_constexprs(width, 1e-6, offset, gpu))
+
+
+@register(rms_norm_kernel, _examples)
+def _check(trial: Trial) -> None:
+    width, eps, offset = (trial.constexprs[name] for name in ("N", "EPS", "OFFSET"))
+    for has_delta in (0, 1):
+        x, delta = (trial.normal(3, width, dtype=dtype) for dtype in trial.dtypes[:2])
+        weight = trial.normal(width, dtype=trial.dtypes[2])
+        total, out = (trial.output(3, width, dtype=dtype) for dtype in trial.dtypes[3:])
+        trial.launch((3, 1, 1), (x, delta, weight, total, out), (has_delta,))
+        exact = x.double() + delta.double() * has_delta
+        trial.expect(total, exact if has_delta else exact * torch.nan)
+        trial.expect(out, exact * (exact.square().mean(-1, keepdim=True) + eps).rsqrt() * (weight.double() + offset))

@@ -3,6 +3,7 @@
     values[row, :K], indices[row, :K] = the K largest of x[row, :N], the largest first, and where they are
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,9 +13,12 @@ from torch import Tensor
 
 from ...device import GpuInfo
 from ..language.hopper import pdl_hand_over
+from ..runtime.compiled import CompiledKernel
 from ..runtime.launcher import device_for, kernel_variant
 from ..runtime.memory import readable
 from ..runtime.options import launch_options, power_of_two
+from ..runtime.registry import register
+from ..runtime.trial import Trial
 
 MOST_WIDTH, MOST_K = 1024, 32
 
@@ -52,3 +56,19 @@ def top_k(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
 def top_k_constexprs(width: int, k: int, gpu: GpuInfo) -> dict[str, Any]:
     """One warp finds a maximum without shared memory."""
     return {"N": width, "K": k, "BLOCK_N": power_of_two(width), **launch_options(1, gpu.has_pdl)}
+
+
+def _examples(gpu: GpuInfo) -> Iterator[CompiledKernel]:
+    for dtype, width, k in ((torch.float32, 128, 8), (torch.float16, 60, 4)):
+        yield CompiledKernel(top_k_kernel, (dtype, dtype, torch.int64), top_k_constexprs(width, k, gpu))
+
+
+@register(top_k_kernel, _examples)
+def _check(trial: Trial) -> None:
+    (dtype, *_), width, k = trial.dtypes, trial.constexprs["N"], trial.constexprs["K"]
+    x = trial.normal(4, width, dtype=dtype)
+    x[1], x[2] = x[1].round() + 8, -x[2].abs()  # ties, and negative numbers only
+    values, indices = trial.output(4, k, dtype=dtype), trial.output(4, k, dtype=torch.int64)
+    trial.launch((4, 1, 1), (x, values, indices))
+    for got, want in zip((values, indices), x.sort(descending=True, stable=True)):
+        trial.expect(got, want[:, :k], slack=0)

@@ -1,1 +1,1 @@
-"""Compiles, loads and launches kernels."""
+"""Compiles kernels, checks them on this GPU, and launches them."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import torch
+
 from ...device import GpuInfo
 
 ELEMENTWISE_BLOCK_N = 512
@@ -22,3 +24,8 @@ def launch_options(warps: int, use_pdl: bool, stages: int = 1) -> dict[str, Any]
 
 def power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
+
+
+def half_dtypes(gpu: GpuInfo) -> tuple[torch.dtype, ...]:
+    """The 16-bit floats in which Triton computes on this GPU."""
+    return (torch.float16, torch.bfloat16) if gpu.converts_bfloat16 else (torch.float16,)
