@@ -15,14 +15,17 @@ ALLOWED = {
     "layers": {"kernels", "formats", "engine"},
     "checkpoints": {"layers", "formats", "engine"},
     "passes": {"layers", "kernels", "formats", "engine"},
+    "graphs": {"layers"},
+    "decoding": {"graphs", "layers", "kernels", "formats", "engine"},
     **dict.fromkeys(BASE, BASE),
     "probing": {*BASE, ""},
     "cli": {*BASE, "", "probing", "kernels"},
     "version_matrix": {*BASE, "cli", "probing"},
-    "patches": {*BASE, "", "probing", "passes", "checkpoints", "layers", "kernels", "formats"},
+    "patches": {*BASE, "", "probing", "decoding", "graphs", "passes", "checkpoints", "layers", "kernels", "formats"},
     "": {*BASE, "old_names"},
     "__main__": {"cli"},
     "old_names": set(),
+    "torch_internals": set(),
     "startup": set(),
 }
 UPSTREAM = {"transformers", "awq", "auto_gptq", "peft", "accelerate", "optimum"}
@@ -61,7 +64,7 @@ def test_at_most_eight_files_are_at_the_top():
 def test_imports_point_one_way():
     for name in FILES:
         imported = {part_of(other) for other in imports_of(name) if other in FILES}
-        assert imported <= {part_of(name), *ALLOWED[part_of(name)]}, name
+        assert imported <= {part_of(name), "torch_internals", *ALLOWED[part_of(name)]}, name
 
 
 def test_there_is_no_cycle():

@@ -22,7 +22,7 @@ def fast_generate() -> None:
 
 
 def fused_decoding() -> None:
-    """The prompt and the proof of the graph run each of the two MLPs once, and recognising it runs it on the CPU."""
+    """The prefill and the check of the graph run each of the two MLPs once, and recognising it runs it on the CPU."""
     calls = _calls_of("LlamaMLP")
     assert calls <= 4, f"the MLPs' own code ran {calls} times on the GPU"
 

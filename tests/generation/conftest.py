@@ -1,5 +1,6 @@
 import pytest
 
+from compat_patches.decoding import payoff
 from tests.conftest import GPUS
 
 from .runs import load
@@ -13,6 +14,7 @@ def on_triton(patches_for_the_file):
 
 @pytest.fixture(autouse=True)
 def graphs(patches, monkeypatch):
+    monkeypatch.setattr(payoff, "BREAK_EVEN", 1)  # the tests' texts are short
     if not GPUS:
         stand_in_for_graphs(monkeypatch)
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 from transformers import modeling_utils
 
-from compat_patches.engine.messages import latest_note
+from compat_patches.decoding import step
 from compat_patches.patches.probes.tiny import TOKENS, assert_logits
-from compat_patches.patches.transformers.generation import hooks, step
+from compat_patches.patches.transformers.generation import attachment, hooks
 from tests.conftest import GPUS
 from tests.loading.checkpoints import DEVICE, make
 
@@ -32,6 +32,18 @@ def generate(model, prompt=PROMPT, steps=STEPS, **options):
     usual = {"attention_mask": torch.ones_like(prompt), "do_sample": False, "pad_token_id": 0}
     outputs = {"output_logits": True, "return_dict_in_generate": True}
     return model.generate(input_ids=prompt, **{**lengths, **usual, **outputs, **options})
+
+
+def last_step():
+    return attachment.latest_status().of_last_step()
+
+
+def last_fusion():
+    return attachment.latest_status().of_fusion()
+
+
+def kept_steps(model):
+    return [step for _, step in model._decoding.runner.steps._kept]
 
 
 def eagerly():
@@ -68,17 +80,18 @@ def check_fast(model, prompt=PROMPT, steps=STEPS, limit=0.01, eager_steps=0, **o
     """Every step after the prompt must replay a graph, and give the eager model's logits."""
     with counting_replays() as replays:
         out = generate(model, prompt, steps, **options)
-    assert len(replays) == steps - 1 - eager_steps, latest_note("generate")
+    assert len(replays) == steps - 1 - eager_steps, last_step()
     assert_same_logits(out, eager_run(model, out, prompt, **options), limit)
     return out
 
 
 def check_eager(model, reason, **options):
     """No step may replay a graph, and the note must say why."""
+    attachment.latest_status().note(None)
     with counting_replays() as replays:
         out = generate(model, **options)
     assert not replays
-    assert reason in latest_note("generate")
+    assert reason in last_step()
     with eagerly():
         assert torch.equal(out.sequences, generate(model, **options).sequences)
     return out

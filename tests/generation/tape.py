@@ -10,13 +10,13 @@ from compat_patches.kernels.reference import ReferenceKernel
 class Tape(TorchDispatchMode):
     """Has the interface of `Recorder`."""
 
-    def __init__(self, devices):
+    def __init__(self, devices, pool):
         super().__init__()
         self.actions = []
 
-    @staticmethod
-    def supports(device):
-        return device.type == "cpu"
+    def finish(self, results):
+        with _disable_current_modes():
+            return TapeRecording(self.actions), [result.clone() for result in results]
 
     def move_to(self, device):
         pass
@@ -40,18 +40,14 @@ class Tape(TorchDispatchMode):
         return self.record(lambda: func(*args, **kwargs or {}))
 
 
-class TapePlayer:
-    """Has the interface of `Player`. It plays as late as it may, so a result that is read too early is stale."""
+class TapeRecording:
+    """Has the interface of `Recording`. It plays as late as it may, so a result that is read too early is stale."""
 
-    def __init__(self, actions, devices):
-        self._actions, self._pending = actions, []
+    def __init__(self, actions):
+        self._actions = actions
 
-    def start(self):
-        self._pending += self._actions
-
-    def join(self):
-        while self._pending:
-            self._pending.pop(0)()
+    def launch(self, copy_out):
+        return lambda: [action() for action in (*self._actions, copy_out)]
 
 
 def as_one_launch(function):
@@ -67,10 +63,10 @@ def as_one_launch(function):
 
 def stand_in_for_graphs(monkeypatch):
     """The matmul kernels have tests of their own and take the interpreter seconds, so plain torch does their work."""
+    from compat_patches.graphs import capture
     from compat_patches.kernels.triton.matmul import linear, merged
     from compat_patches.kernels.triton.runtime import launcher
     from compat_patches.layers.moe import ExpertsBinding
-    from compat_patches.passes import graphs, player
 
     def product(x, weight):
         return ReferenceKernel(x.dtype).matmul(x, weight)
@@ -89,8 +85,8 @@ def stand_in_for_graphs(monkeypatch):
 
     remembering(merged.MergedLinear)
     remembering(ExpertsBinding)
-    monkeypatch.setattr(graphs, "Recorder", Tape)
-    monkeypatch.setattr(player, "Player", TapePlayer)
+    monkeypatch.setattr(capture, "Recorder", Tape)
+    monkeypatch.setattr(capture, "obstacle", lambda device: None)
     monkeypatch.setattr(ExpertsBinding, "runner", runner)
     for kind, name, function in (
         (launcher.CompiledKernel, "launch", launcher.CompiledKernel.launch),

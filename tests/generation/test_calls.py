@@ -8,9 +8,9 @@ import torch
 import transformers
 
 import compat_patches
-from compat_patches.passes import player
+from compat_patches.decoding.step import Step
 from compat_patches.patches.probes.tiny import TOKENS, tiny_model, tiny_tokenizer
-from compat_patches.patches.transformers.generation import caches
+from compat_patches.patches.transformers.generation import cache_adapter
 from tests.loading.checkpoints import DEVICE
 
 from .runs import (
@@ -24,6 +24,7 @@ from .runs import (
     eager_run,
     eagerly,
     generate,
+    kept_steps,
     load,
 )
 
@@ -39,10 +40,10 @@ def test_a_left_padded_batch(model, route):
 
 def test_one_graph_serves_other_lengths_and_repeats_its_tokens(model):
     first = check_fast(model)
-    (graph,) = model._decoding_graphs._kept
+    (graph,) = kept_steps(model)
     check_fast(model, PROMPT[:, :5])
     assert torch.equal(torch.stack(generate(model).logits), torch.stack(first.logits))
-    assert model._decoding_graphs._kept == [graph]
+    assert kept_steps(model) == [graph]
 
 
 def test_sampling_draws_the_same_random_numbers_as_without_us(model):
@@ -57,7 +58,7 @@ def test_sampling_draws_the_same_random_numbers_as_without_us(model):
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_the_cache_grows_with_the_text(tmp_path, monkeypatch, family):
-    monkeypatch.setattr(caches, "_LEAST_ROOM", 2)
+    monkeypatch.setattr(cache_adapter, "_MIN_ROOM", 2)
     check_fast(load(tmp_path, family, **{"sliding_window": 6} if family == "mistral" else {}), steps=STEPS + 2)
 
 
@@ -86,11 +87,11 @@ def test_the_callers_cache_is_good_for_the_next_turn(model):
 
 
 def test_a_step_begun_ahead_of_the_end_leaves_no_trace(model, monkeypatch):
-    starts, start = [], player.Player.start
-    monkeypatch.setattr(player.Player, "start", lambda self: starts.append(1) or start(self))
+    starts, start = [], Step.launch
+    monkeypatch.setattr(Step, "launch", lambda *args: starts.append(1) or start(*args))
     stops = [lambda text, scores: torch.full((len(text),), text.shape[1] == PROMPT.shape[1] + 3, device=DEVICE)]
     out = generate(model, steps=30, stopping_criteria=stops, past_key_values=transformers.DynamicCache())
-    assert len(starts) == 2  # the third token's step and one too many. The capture gave the second token
+    assert len(starts) == 3  # the steps for the second and third tokens, and one too many
     prompt = torch.cat([out.sequences, PROMPT[:, :2]], 1)
     resumed = generate(model, prompt, 2, past_key_values=out.past_key_values)
     assert_same_logits(resumed, eager_run(model, resumed, prompt))
@@ -142,7 +143,7 @@ def test_a_prompt_of_embeddings(model):
         ({"output_attentions": True}, "output_attentions is set"),
         ({"num_beams": 2}, "beam search"),
         ({"prompt_lookup_num_tokens": 2}, "assisted decoding"),
-        ({"use_cache": False}, "without a key-value cache"),
+        ({"use_cache": False}, "without a KV cache"),
     ],
 )
 def test_what_a_graph_cannot_do_runs_eagerly_and_status_says_why(tmp_path, options, reason):
@@ -166,7 +167,7 @@ def test_an_unquantized_model_is_untouched():
     attributes = set(vars(model))
     with counting_replays() as replays:
         generate(model)
-    assert not replays and "_decoding_graphs" not in vars(model).keys() - attributes
+    assert not replays and "_decoding" not in vars(model).keys() - attributes
 
 
 def test_the_model_keeps_its_modules_and_tensors_and_can_be_copied(model):

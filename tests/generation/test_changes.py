@@ -1,18 +1,11 @@
 """Whatever happens to a model between calls or during one, it behaves as it would without a graph."""
 
 import functools
-import gc
-import time
-import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import transformers
 
-from compat_patches.engine import messages
-from compat_patches.engine.messages import latest_note
-from compat_patches.patches.transformers.generation import call, step, tracing
 from tests.loading.checkpoints import DEVICE
 from tests.patches.libraries import upstream
 
@@ -21,17 +14,12 @@ from .runs import (
     assert_same_logits,
     check_eager,
     check_fast,
-    counting_replays,
     eager_run,
     generate,
+    last_fusion,
     load,
     needs_transformers,
 )
-
-
-@pytest.fixture(autouse=True)
-def every_call_may_capture(monkeypatch):
-    monkeypatch.setattr(call, "_FEW_TOKENS", 0)
 
 
 def double_scales(model):
@@ -112,7 +100,7 @@ def test_an_unmerged_lora_and_its_toggles(model, route):
     plain = generate(model, steps=2)
     model = peft.get_peft_model(model, config).eval()
     adapted = check_fast(model)
-    assert route == "general" or latest_note("fusion").endswith("2 attention layers, 14 LoRA layers")
+    assert route == "general" or last_fusion().endswith("2 attention layers, 14 LoRA layers")
     assert (adapted.logits[0] - plain.logits[0]).abs().max() > 0.1
     with model.disable_adapter():
         assert_same_logits(check_fast(model, steps=2), plain)
@@ -134,7 +122,7 @@ def test_an_unmerged_lora_and_its_toggles(model, route):
 def test_a_lora_with_a_twist_is_fused_rightly_or_not_at_all(model, settings, fused):
     peft = upstream("peft")
     check_fast(peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False, **settings)).eval(), steps=3)
-    assert latest_note("fusion").endswith(fused)
+    assert last_fusion().endswith(fused)
 
 
 def test_a_step_begun_on_a_wrong_guess_is_run_again(model, monkeypatch):
@@ -163,97 +151,3 @@ def test_ctrl_c_leaves_the_cache_and_the_model_usable(model):
     prompt = torch.cat([text[0], PROMPT[:, :2]], 1)
     resumed = generate(model, prompt, 2, past_key_values=cache)
     assert_same_logits(resumed, eager_run(model, resumed, prompt))
-
-
-def fail_during_capture(monkeypatch, failure):
-    """The failure comes in the middle of the model's step, when the graph is open."""
-    attend = tracing.Tracer._attend
-    monkeypatch.setattr(
-        tracing.Tracer, "_attend", lambda self, *args: failure() if self.supervisor.recorder else attend(self, *args)
-    )
-
-
-def raising(error):
-    def fail():
-        raise error
-
-    return fail
-
-
-def test_ctrl_c_during_a_capture(model, monkeypatch):
-    with monkeypatch.context() as during:
-        fail_during_capture(during, raising(KeyboardInterrupt))
-        with pytest.raises(KeyboardInterrupt):
-            generate(model)
-    check_fast(model, steps=2)
-
-
-@pytest.mark.parametrize(
-    ("failure", "reason"),
-    [
-        (raising(torch.cuda.OutOfMemoryError()), "too little memory"),
-        (raising(RuntimeError("a fault")), "failed with RuntimeError: a fault"),
-        pytest.param(torch.cuda.synchronize, "capturing its step failed", marks=pytest.mark.gpu),
-    ],
-)
-def test_a_failed_capture_warns_once_and_generation_goes_on(model, monkeypatch, failure, reason):
-    monkeypatch.setattr(messages, "_warned", set())
-    fail_during_capture(monkeypatch, failure)
-    with pytest.warns(RuntimeWarning, match=reason) as caught:
-        check_eager(model, reason, steps=3)
-        generate(model, steps=3, do_sample=True)
-    assert sum("compat_patches" in str(each.message) for each in caught) == 1
-    torch.cuda.empty_cache()
-
-
-def test_a_graph_that_disagrees_with_the_eager_model_is_dropped(model, monkeypatch):
-    attend = tracing.decode_attention
-    monkeypatch.setattr(tracing, "decode_attention", lambda *args: attend(*args) * 2)
-    check_eager(model, "off the eager model's", steps=5)
-
-
-def test_graphs_are_bounded_and_die_with_the_model(tmp_path, monkeypatch):
-    monkeypatch.setattr(call, "_MOST_GRAPHS", 1)
-    model = load(tmp_path)
-    for batch in (1, 2):
-        generate(model, PROMPT[:1].expand(batch, -1), steps=2)
-    ((_, graph),) = model._decoding_graphs._kept
-    assert isinstance(graph, step.Step)
-    mortals = [weakref.ref(each) for each in (model, graph, model.lm_head.weight)]
-    del model, graph
-    gc.collect()
-    assert [mortal() for mortal in mortals] == [None] * 3
-
-
-def test_a_short_call_takes_no_new_graph(model, monkeypatch):
-    generate(model, steps=2)
-    monkeypatch.setattr(call, "_FEW_TOKENS", 16)
-    check_eager(model, "does not pay", prompt=PROMPT[:1].expand(3, -1), steps=5)
-
-
-@pytest.mark.gpu  # the interpreter is not thread-safe
-def test_threads_share_a_model(model):
-    prompts = [PROMPT[:, n:] for n in range(6)]
-    with counting_replays() as replays, ThreadPoolExecutor(3) as threads:
-        outs = list(threads.map(lambda prompt: generate(model, prompt, do_sample=True), prompts))
-    assert len(replays) == sum(len(out.logits) - 1 for out in outs) and len(set(replays)) == 3
-    for prompt, out in zip(prompts, outs):
-        assert_same_logits(out, eager_run(model, out, prompt))
-
-
-@pytest.mark.gpu
-def test_another_thread_may_sample_while_a_capture_begins(model, monkeypatch):
-    begin, draws = torch.cuda.CUDAGraph.capture_begin, []
-
-    def begin_slowly(*args, **kwargs):
-        begin(*args, **kwargs)
-        draws.append(other_thread.submit(lambda: torch.multinomial(weights, 1)))
-        time.sleep(0.1)
-
-    weights = torch.ones(4, device="cuda")
-    torch.multinomial(weights, 1)  # loads its kernels
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", begin_slowly)
-    with ThreadPoolExecutor(1) as other_thread:
-        check_fast(model)
-    assert draws and all(0 <= draw.result() < 4 for draw in draws)
-    assert torch.multinomial is torch._C._VariableFunctions.multinomial

@@ -3,10 +3,9 @@
 import pytest
 import transformers
 
-from compat_patches.engine.messages import latest_note
 from tests.conftest import GPUS
 
-from .runs import HAS_ATTENTION_INTERFACE, check_eager, check_fast, load
+from .runs import HAS_ATTENTION_INTERFACE, check_eager, check_fast, last_fusion, load
 
 IS_V5 = transformers.__version__ >= "5"
 WINDOW = {"sliding_window": 12}  # which the text outgrows at its second step
@@ -61,4 +60,4 @@ def test_a_family_gets_the_eager_logits(tmp_path, case, route):
         return
     check_fast(model)
     if route == "fused":
-        assert latest_note("fusion") == "the last graph fused {} norms, {} MLPs, {} attention layers".format(*fused)
+        assert last_fusion() == "the last graph fused {} norms, {} MLPs, {} attention layers".format(*fused)

@@ -6,16 +6,26 @@ import pytest
 import torch
 import transformers
 
-from compat_patches.engine.messages import latest_note
 from compat_patches.kernels.device import gpu_info
 from compat_patches.patches.probes import tiny
+from compat_patches.patches.transformers.generation.frontend import TransformersFrontend
 from tests.loading.checkpoints import DEVICE
 from tests.quantizing.libraries import Awq, Gptq
 
-from .runs import PROMPT, assert_same_logits, check_eager, check_fast, eager_run, generate, load, needs_transformers
+from .runs import (
+    PROMPT,
+    assert_same_logits,
+    check_eager,
+    check_fast,
+    eager_run,
+    generate,
+    last_step,
+    load,
+    needs_transformers,
+)
 
 _DEEPSEEK = {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
-_LINEAR_ATTENTION = {
+LINEAR_ATTENTION = {
     "layer_types": ["linear_attention", "full_attention"],
     **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 32),
     **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
@@ -36,7 +46,7 @@ _WIDE_HEADS_AND_SHARED_KEYS = {
     ("family", "settings"),
     [
         ("glm4_moe", _DEEPSEEK),
-        pytest.param("qwen3_next", _LINEAR_ATTENTION, marks=needs_transformers("5.17")),
+        pytest.param("qwen3_next", LINEAR_ATTENTION, marks=needs_transformers("5.17")),
         pytest.param("gemma4_text", _WIDE_HEADS_AND_SHARED_KEYS, marks=needs_transformers("5.17")),
         pytest.param("lfm2", {"layer_types": ["conv", "full_attention"]}, marks=needs_transformers("5.17")),
     ],
@@ -55,6 +65,13 @@ def test_a_family_without_such_attention_runs_eagerly(tmp_path, family):
 @needs_transformers("5.27")  # on 4, its cache is not one that a graph could use
 def test_recurrent_gemma_runs_eagerly(tmp_path):
     check_eager(load(tmp_path, "recurrent_gemma", num_hidden_layers=4, lru_width=64), "state outside its cache")
+
+
+@pytest.fixture
+def as_the_familys_own(monkeypatch):
+    """This file's code counts as that which comes with a checkpoint."""
+    packages = TransformersFrontend.packages
+    monkeypatch.setattr(TransformersFrontend, "packages", packages._replace(trusted=(*packages.trusted, "tests")))
 
 
 def assign_attribute(module):
@@ -77,28 +94,34 @@ def count(module):
     return module.number
 
 
+def append(module):
+    module.history.append(0)
+    return 1 + len(module.history) / 4
+
+
 class Drifting(torch.nn.Module):
     """Scales its input by what `advance` returns."""
 
     def __init__(self, advance):
         super().__init__()
         self.advance, self.attribute, self.number = advance, torch.ones(1, device=DEVICE).half(), 1.0
+        self.history = []
         self.register_buffer("buffer", self.attribute.clone())
 
     def forward(self, x):
         return x * self.advance(self)
 
 
-@pytest.mark.parametrize("advance", [assign_attribute, assign_buffer, write_into_view, count])
-def test_state_outside_the_cache_advances_once_a_step(model, advance):
+@pytest.mark.parametrize("advance", [assign_attribute, assign_buffer, write_into_view, count, append])
+def test_state_outside_the_cache_advances_once_a_step(model, advance, as_the_familys_own):
     model.model.norm = Drifting(advance)
     out = generate(model)
-    assert "it keeps state outside its cache, in model.norm." in latest_note("generate")
+    assert "it keeps state outside its cache, in model.norm." in last_step()
     model.model.norm = Drifting(advance)
     assert_same_logits(out, eager_run(model, out))
 
 
-def test_a_tensor_that_is_only_recorded_is_no_state(model):
+def test_a_tensor_that_is_only_recorded_is_no_state(model, as_the_familys_own):
     def record(module):
         module.attribute = module.buffer * 2
         return module.attribute

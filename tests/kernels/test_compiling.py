@@ -72,20 +72,6 @@ def check_main_loop(compiled, card, variant):
         assert not all("gsb0" in product for product in products), f"each product waits for the last: {variant}"
 
 
-def decoding_jobs(card):
-    """The widest heads, with every option."""
-    from compat_patches.kernels.triton import attention
-    from compat_patches.kernels.triton.ops import lora, norm
-
-    head = torch.empty(attention.WIDEST_HEAD)
-    prologue = attention.Prologue((norm.RmsNorm(head, 1e-6, 1.0),) * 2, (head, head))
-    q, v = (torch.empty(16, heads, len(head), dtype=torch.float16) for heads in (16, 4))
-    variant = attention.attention_constexprs(q, v, attention.Scores(1, 2, head), prologue, card)
-    yield attention.decode_attention_kernel, {**variant, "Q_STRIDE": 4096, "K_STRIDE": 1024, "V_STRIDE": 1024}
-    yield lora.shrink_kernel, lora.shrink_constexprs(14336, 16, card)
-    yield lora.expand_kernel, lora.expand_constexprs(16, 2.0, card)
-
-
 def card_of(sm):
     return GpuInfo(divmod(sm, 10), 100, triton_release())
 
@@ -117,9 +103,6 @@ def jobs_for(card):
             jobs += [(grouped_kernel, {**variants[0], "MOE": moe, "HAS_GAPS": moe}) for moe in (False, True)]
             jobs += [(route_kernel, FOR_ROUTE)]
             jobs += [(combine_kernel, for_elementwise(4096, card, RANKS=4))]
-            jobs += decoding_jobs(card)
-        if dtype == "bf16" and card.capability < (8, 0):
-            jobs += decoding_jobs(card)
         for kernel, variant in [*jobs, (dequantize_kernel, constexprs.for_dequantize(tiling, act_order, card))]:
             yield name, kernel, variant
 

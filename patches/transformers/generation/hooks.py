@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
+from compat_patches.decoding.status import Options
 from compat_patches.editor import Editor, Function
-from compat_patches.engine.messages import latest_note, note
+from compat_patches.kernels.device import GpuInfo, gpu_info
 
 from ..._shared.kernel_choice import offer_kernels
 from ..._shared.scoped import bound
-from . import switches
+from . import attachment
 
 _PARAMETERS = ("self", "input_ids", "logits_processor", "stopping_criteria", "generation_config")
 _OTHER_LOOPS = {"_beam_search": "beam search", "_assisted_decoding": "assisted decoding"}
@@ -18,8 +20,8 @@ _OTHER_LOOPS = {"_beam_search": "beam search", "_assisted_decoding": "assisted d
 
 def install(module: ModuleType, editor: Editor) -> None:
     offer_kernels(editor)
-    editor.remark = lambda: latest_note("generate")
-    editor.wrap("GenerationMixin.generate", _with_unplanned_attention)
+    editor.remark = lambda: attachment.latest_status().of_last_step()
+    editor.wrap("GenerationMixin.generate", _without_cudnn)
     editor.wrap("GenerationMixin._sample", _with_fast_steps, _PARAMETERS)
     for method, name in _OTHER_LOOPS.items():
         if hasattr(module.GenerationMixin, method):
@@ -27,18 +29,24 @@ def install(module: ModuleType, editor: Editor) -> None:
 
 
 def enable_fusion(module: ModuleType, editor: Editor) -> None:
+    def with_fusion(options_for: Function) -> Function:
+        def options(model: Any) -> Options:
+            return replace(options_for(model), fuse=True)  # type: ignore[no-any-return]
+
+        return options
+
     offer_kernels(editor)
-    editor.remark = lambda: latest_note("fusion")
-    editor.of(switches).add("fuse", True)
+    editor.remark = lambda: attachment.latest_status().of_fusion()
+    editor.of(attachment).wrap("options_for", with_fusion)
 
 
-def _with_unplanned_attention(generate: Function) -> Function:
+def _without_cudnn(generate: Function) -> Function:
     def run(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not _has_packed_layers(self):
             return generate(self, *args, **kwargs)
-        from .unplanned_attention import unplanned_attention
+        from .without_cudnn import without_cudnn_sdpa
 
-        with unplanned_attention():
+        with without_cudnn_sdpa():
             return generate(self, *args, **kwargs)
 
     return run
@@ -50,11 +58,13 @@ def _with_fast_steps(loop: Function) -> Function:
     def sample(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not _has_packed_layers(self):
             return loop(self, *args, **kwargs)
+        if not isinstance(gpu := gpu_info(self.device), GpuInfo):  # the runner imports Triton
+            attachment.status_of(self).note(gpu)
+            return loop(self, *args, **kwargs)
         from .call import GenerateCall
-        from .sampling import sampling_waits_for_captures
 
         call = bound(loop, self, *args, **kwargs)
-        with sampling_waits_for_captures(), GenerateCall(self, dict(call.arguments), installation) as stand_in:
+        with GenerateCall(self, attachment.runner_of(self, installation), dict(call.arguments)) as stand_in:
             call.arguments.update(self=stand_in, stopping_criteria=stand_in.stopping_criteria())
             return loop(*call.args, **call.kwargs)
 
@@ -64,7 +74,7 @@ def _with_fast_steps(loop: Function) -> Function:
 def _noting_eager(loop: Function, name: str) -> Function:
     def run(self: Any, *args: Any, **kwargs: Any) -> Any:
         if _has_packed_layers(self):
-            note("generate", f"generate ran eagerly, because it uses {name}")
+            attachment.status_of(self).note(f"it uses {name}")
         return loop(self, *args, **kwargs)
 
     return run

@@ -1,4 +1,4 @@
-"""What transformers' loop passes to the model for one step."""
+"""What transformers' loop passes to the model for one step, as a `Batch`."""
 
 from __future__ import annotations
 
@@ -7,43 +7,63 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compat_patches.passes.supervisor import Uncapturable
+from compat_patches.decoding.batch import Batch
+from compat_patches.graphs.guard import Uncapturable
 
-CACHE_NAMES = ("past_key_values", "cache", "past_key_value")  # the last is a layer's, in transformers 4
+CACHE_NAMES = ("cache", "past_key_values", "past_key_value")  # the last is a layer's, in transformers 4
+_OF_A_BATCH = ("input_ids", "position_ids", "attention_mask", *CACHE_NAMES)
 _EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 
 
-class StepInputs:
-    """`key` is equal for the steps that one graph can replay. This is on the path from one token to the next."""
+def cache_argument(given: dict[str, Any]) -> str:
+    for name in CACHE_NAMES:
+        if given.get(name) is not None:
+            return name
+    raise Uncapturable("it runs without a KV cache")
 
-    def __init__(self, given: dict[str, Any]) -> None:
-        self.cache_name = next((name for name in CACHE_NAMES if given.get(name) is not None), "")
-        if not self.cache_name:
-            raise Uncapturable("it runs without a key-value cache")
-        self.given, self.cache, self.mask = given, given[self.cache_name], given.get("attention_mask")
-        self.tensors: dict[str, Tensor] = {}
-        self.settings: dict[str, Any] = {}
-        for name, value in given.items():
-            if name == self.cache_name or name == "attention_mask":
-                continue
-            if isinstance(value, Tensor):
-                self.tensors[name] = value
-            elif value and name in _EXTRA_OUTPUTS:
-                raise Uncapturable(f"{name} is set")
-            elif value is None or isinstance(value, (bool, int, float, str)) or value == {}:
-                self.settings[name] = value
-            else:
-                raise Uncapturable(f"the model is given {name}, a {type(value).__name__}")
-        tokens = self.tensors.get("input_ids")
-        self.is_one_token = tokens is not None and tokens.dim() == 2 and tokens.shape[1] == 1
-        shapes = [(name, tensor.shape, tensor.dtype) for name, tensor in self.tensors.items()]
-        autocast = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled() else None
-        self.key = (shapes, self.settings, autocast, type(self.cache))
 
-    def check_mask(self, position: int) -> None:
-        """The attention kernel takes a mask of padding, to which the loop adds a one for each new token."""
-        if self.mask is not None and getattr(self.mask, "shape", None) != (
-            len(self.tensors["input_ids"]),
-            position + 1,
-        ):
-            raise Uncapturable("its attention mask is not one value for each token")
+def is_one_token(given: dict[str, Any]) -> bool:
+    tokens = given.get("input_ids")
+    return isinstance(tokens, Tensor) and tokens.dim() == 2 and tokens.shape[1] == 1
+
+
+def batch_of(given: dict[str, Any], lengths: list[int]) -> Batch:
+    """For a step of one token, after sequences of these lengths."""
+    tokens, mask = given["input_ids"], given.get("attention_mask")
+    whole = (len(lengths), lengths[0] + 1)
+    if given.get("position_ids") is None:
+        raise Uncapturable("the model is given no position_ids")
+    if len(tokens) != len(lengths) or (mask is not None and getattr(mask, "shape", None) != whole):
+        raise Uncapturable(f"its tokens or its attention mask do not fit {whole[0]} sequences of {whole[1]} tokens")
+    extras = {name: value for name, value in given.items() if name not in _OF_A_BATCH}
+    for name, value in extras.items():
+        if isinstance(value, Tensor):
+            if value.shape == whole:
+                raise Uncapturable(f"the model is given {name}, which grows from step to step")
+        elif not (value is None or isinstance(value, (bool, int, float, str)) or (type(value) is dict and not value)):
+            raise Uncapturable(f"the model is given {name}, a {type(value).__name__}")
+        elif value and name in _EXTRA_OUTPUTS:
+            raise Uncapturable(f"{name} is set")
+    return Batch(tokens, None, given["position_ids"], mask, extras)
+
+
+def following(batch: Batch) -> Batch:
+    """What the loop usually passes next, but for the tokens."""
+    assert batch.positions is not None
+    mask, extras = batch.mask, dict(batch.extras)
+    if isinstance(extras.get("cache_position"), Tensor):
+        extras["cache_position"] = extras["cache_position"] + 1
+    mask = None if mask is None else torch.nn.functional.pad(mask, (0, 1), value=1)
+    return Batch(batch.tokens, None, batch.positions + 1, mask, extras)
+
+
+def are_equal(guess: Batch, batch: Batch) -> bool:
+    """This waits for the GPU."""
+    first, second = ({"mask": each.mask, **each.extras, **each.tensors()} for each in (guess, batch))
+    return first.keys() == second.keys() and all(_is_same(value, second[name]) for name, value in first.items())
+
+
+def _is_same(guess: object, given: object) -> bool:
+    if isinstance(guess, Tensor) and isinstance(given, Tensor):
+        return torch.equal(guess, given.to(guess.device))
+    return type(guess) is type(given) and guess == given

@@ -1,10 +1,11 @@
 """LoRA's update of up to three layers that take the same input, in two launches.
 
     shrink  h[row, part, :RANK]                 = x[row, :K] @ A[part][:RANK, :K].T             in float32
-    expand  out[row, first[part] + :N[part]]   += SCALE * h[row, part] @ B[part][:N[part], :RANK].T
+    expand  out[row, first[part] + :N[part]]   += scale * h[row, part] @ B[part][:N[part], :RANK].T
 """
 
-from collections.abc import Sequence
+import struct
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -15,9 +16,12 @@ from torch import Tensor
 from ....formats.bit_fields import ceil_div
 from ...device import GpuInfo
 from ..language.hopper import pdl_hand_over, prefetch
+from ..runtime.compiled import CompiledKernel
 from ..runtime.launcher import device_for, kernel_variant
 from ..runtime.memory import is_readable, readable
-from ..runtime.options import launch_options, power_of_two
+from ..runtime.options import half_dtypes, launch_options, power_of_two
+from ..runtime.registry import register
+from ..runtime.trial import Trial
 
 _T = TypeVar("_T")
 _MOST_ROWS_TIMES_RANK = 1024  # each row reads the adapters again, so beyond this cuBLAS is faster
@@ -52,11 +56,11 @@ def shrink_kernel(
     tl.store(h + (row * tl.num_programs(1) + part) * RANK + rank, tl.sum(sums))
 
 
-@triton.jit(do_not_specialize=["first0", "first1", "first2", "n0", "n1", "n2", "width"])
+@triton.jit(do_not_specialize=["first0", "first1", "first2", "n0", "n1", "n2", "width", "scale_bits"])
 def expand_kernel(
     h: tl.tensor, out: tl.tensor, b0: tl.tensor, b1: tl.tensor, b2: tl.tensor, first0: tl.tensor, first1: tl.tensor,
-    first2: tl.tensor, n0: tl.tensor, n1: tl.tensor, n2: tl.tensor, width: tl.tensor, RANK: tl.constexpr,
-    SCALE: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_R: tl.constexpr, USE_PDL: tl.constexpr,
+    first2: tl.tensor, n0: tl.tensor, n1: tl.tensor, n2: tl.tensor, width: tl.tensor, scale_bits: tl.tensor,
+    RANK: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_R: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:
     """The grid is (blocks of the widest part's columns, parts, rows)."""
     start, part, row = tl.program_id(0) * BLOCK_N, tl.program_id(1), tl.program_id(2)
@@ -71,7 +75,7 @@ def expand_kernel(
     base = tl.load(out, mask=n < columns, other=0.0).to(tl.float32)
     low = tl.load(h + (row * tl.num_programs(1) + part) * RANK + r, mask=r < RANK, other=0.0)
     up = tl.load(b + n[:, None] * RANK + r, mask=(n < columns)[:, None] & (r < RANK), other=0.0).to(tl.float32)
-    tl.store(out, base + SCALE * tl.sum(up * low, 1), mask=n < columns)
+    tl.store(out, base + scale_bits.to(tl.float32, bitcast=True) * tl.sum(up * low, 1), mask=n < columns)
 
 
 class Adapter(NamedTuple):
@@ -102,9 +106,9 @@ def add_adapters(x: Tensor, out: Tensor, adapters: Sequence[Adapter]) -> Tensor:
     shrink = kernel_variant(shrink_kernel, tensors, shrink_constexprs(k, rank, device.gpu))
     device.launch(shrink, (rank, len(adapters), rows), tensors, ())
 
-    tensors, constants = (h, out, *_three(b)), expand_constexprs(rank, scale, device.gpu)
+    tensors, constants = (h, out, *_three(b)), expand_constexprs(rank, device.gpu)
     grid = (ceil_div(max(widths), constants["BLOCK_N"]), len(adapters), rows)
-    numbers = (*_three(first_columns), *_three(widths), out.shape[-1])
+    numbers = (*_three(first_columns), *_three(widths), out.shape[-1], _bits_of(scale))
     device.launch(kernel_variant(expand_kernel, tensors, constants), grid, tensors, numbers)
     return out
 
@@ -113,12 +117,47 @@ def shrink_constexprs(k: int, rank: int, gpu: GpuInfo) -> dict[str, Any]:
     return {"K": k, "RANK": rank, "BLOCK_K": min(power_of_two(k), 4096), **launch_options(16, gpu.has_pdl)}
 
 
-def expand_constexprs(rank: int, scale: float, gpu: GpuInfo) -> dict[str, Any]:
+def expand_constexprs(rank: int, gpu: GpuInfo) -> dict[str, Any]:
     block_r = power_of_two(rank)
     blocks = {"BLOCK_N": max(2048 // block_r, 8), "BLOCK_R": block_r}
-    return {"RANK": rank, "SCALE": float(scale), **blocks, **launch_options(4, gpu.has_pdl)}
+    return {"RANK": rank, **blocks, **launch_options(4, gpu.has_pdl)}
+
+
+def _bits_of(scale: float) -> int:
+    """A constexpr would compile a kernel for each new scale, and the launcher passes only integers."""
+    return int.from_bytes(struct.pack("<f", scale), "little", signed=True)
 
 
 def _three(parts: Sequence[_T]) -> list[_T]:
     """The kernels always take three. Those beyond the grid are not read."""
     return [*parts, parts[0], parts[0]][:3]
+
+
+def _shrink_examples(gpu: GpuInfo) -> Iterator[CompiledKernel]:
+    for dtype in half_dtypes(gpu):
+        yield CompiledKernel(shrink_kernel, [dtype, *[torch.float32] * 4], shrink_constexprs(14336, 16, gpu))
+
+
+@register(shrink_kernel, _shrink_examples)
+def _check_shrink(trial: Trial) -> None:
+    k, rank = trial.constexprs["K"], trial.constexprs["RANK"]
+    x, h = trial.normal(2, k, dtype=trial.dtypes[0]), trial.output(2, 3, rank, dtype=torch.float32)
+    a = [trial.normal(rank, k, dtype=dtype) for dtype in trial.dtypes[2:]]
+    trial.launch((rank, 3, 2), (x, h, *a))
+    trial.expect(h.flatten(), (x.double() @ torch.cat(a).double().T).flatten())
+
+
+def _expand_examples(gpu: GpuInfo) -> Iterator[CompiledKernel]:
+    for dtype in half_dtypes(gpu):
+        yield CompiledKernel(expand_kernel, [torch.float32, dtype, *[torch.float32] * 3], expand_constexprs(16, gpu))
+
+
+@register(expand_kernel, _expand_examples)
+def _check_expand(trial: Trial) -> None:
+    rank, block_n = trial.constexprs["RANK"], trial.constexprs["BLOCK_N"]
+    widths = (block_n + 8, 8, 16)
+    h, base = trial.normal(2, 3, rank, dtype=torch.float32), trial.normal(2, sum(widths), dtype=trial.dtypes[1])
+    b = [trial.normal(width, rank, dtype=dtype) for width, dtype in zip(widths, trial.dtypes[2:])]
+    out = trial.put(base.clone())
+    trial.launch((2, 3, 2), (h, out, *b), (0, widths[0], sum(widths[:2]), *widths, sum(widths), _bits_of(0.75)))
+    trial.expect(out, base + 0.75 * torch.cat([h[:, part].double() @ b[part].double().T for part in range(3)], 1))

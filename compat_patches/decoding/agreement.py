@@ -1,0 +1,72 @@
+"""Holds a new graph's logits against the eager model's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+# How far rounding alone takes the logits of two right computations apart, with room to spare.
+_TOLERANCE = {torch.float32: 2e-3, torch.float16: 2e-2, torch.bfloat16: 8e-2}
+TOP_K = (torch.topk, Tensor.topk)
+
+
+class LogitsMismatch(Exception):
+    """The graph ran, and its logits are not the eager model's."""
+
+
+class RecordedRouting(TorchFunctionMode):
+    """Keeps what each `topk` chose."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.choices: list[Tensor] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if func in TOP_K:
+            self.choices.append(result[1])
+        return result
+
+
+class ForcedRouting(TorchFunctionMode):
+    """Has the eager model's routers choose as the graph's did. Else rounding would tip a near tie in some sequence.
+
+    `padded` and `real` are the (sequences, width) of the graph and of the batch.
+    """
+
+    def __init__(self, choices: Sequence[Tensor], padded: Sequence[int], real: Sequence[int]) -> None:
+        super().__init__()
+        self._choices, self._padded, self._real = iter(choices), padded, real
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if func not in TOP_K or (chosen := next(self._choices, None)) is None:
+            return result
+        (rows, columns), (sequences, width), scores = self._padded, self._real, [*args, *(kwargs or {}).values()][0]
+        is_by_token = chosen.numel() * sequences * width == result[1].numel() * rows * columns
+        if not is_by_token or chosen.numel() % (rows * columns) or scores.shape[:-1] != result[1].shape[:-1]:
+            return result
+        chosen = chosen.reshape(rows, columns, -1)[:sequences, :width].reshape(result[1].shape)
+        return torch.return_types.topk((scores.gather(-1, chosen), chosen))
+
+
+def check_logits(got: Tensor, want: Tensor, counts: Sequence[int], dtype: torch.dtype) -> None:
+    """Judges the worst token, by the norm of its error and by its worst logit. `dtype` is that of the activations."""
+    want = want.to(got.device)
+    if got.shape != want.shape:
+        raise LogitsMismatch(f"its captured step gave logits of {tuple(got.shape)}, and not {tuple(want.shape)}")
+    errors = []
+    for own, expected, count in zip(got, want, counts):  # one at a time, since logits are large
+        own, expected = own[:count].float(), expected[:count].float()
+        difference = torch.where(own == expected, 0, own - expected)  # a model may rule tokens out with -inf
+        expected = expected.nan_to_num(neginf=0)
+        errors += [difference.norm(order, -1) / expected.norm(order, -1) for order in (2, torch.inf)]
+    if not (error := float(torch.cat(errors).max())) <= _TOLERANCE[dtype]:
+        raise LogitsMismatch(
+            f"the logits of its captured step were {error:.1%} off the eager model's, "
+            f"where {dtype} allows {_TOLERANCE[dtype]:.1%}"
+        )

@@ -1,0 +1,45 @@
+"""The inputs of one step, and the sizes to which they are padded so that few graphs serve all."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+
+class Batch(NamedTuple):
+    """New tokens for each sequence of a KV cache."""
+
+    tokens: Tensor  # [sequences, width]
+    counts: Sequence[int] | None = None  # how many of each row are real, from the left. By default all
+    positions: Tensor | None = None  # [..., sequences, width]. By default each sequence's length counts on
+    mask: Tensor | None = None  # [sequences, position], nonzero for the tokens that may be attended to, new ones too
+    extras: Mapping[str, Any] = {}  # the model's other arguments: tensors, and plain values
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Those that the model's own code reads."""
+        named = {"tokens": self.tokens, "positions": self.positions, **self.extras}
+        return {name: value for name, value in named.items() if isinstance(value, Tensor)}
+
+    def with_tensors(self, tensors: Mapping[str, Tensor]) -> Batch:
+        extras = {name: tensors.get(name, value) for name, value in self.extras.items()}
+        return Batch(tensors["tokens"], None, tensors["positions"], None, extras)
+
+    def padded_shapes(self) -> dict[str, tuple[int, ...]]:
+        """A tensor with a value for each token ends in [sequences or 1, width], and one for each column is [width]."""
+        sequences, width = self.tokens.shape
+        rows, columns = bucket(sequences), bucket(width)
+        ends: dict[tuple[int, ...], tuple[int, ...]] = {(1, width): (1, columns), (width,): (columns,)}
+        ends[sequences, width] = rows, columns
+        shapes = {name: tuple(tensor.shape) for name, tensor in self.tensors().items()}
+        if any(shape[-2:] not in ends for shape in shapes.values()):  # nobody can tell which axes it has
+            return shapes
+        return {name: shape[:-2] + ends[shape[-2:]] for name, shape in shapes.items()}
+
+
+def bucket(size: int) -> int:
+    """Rounds up to 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48 or 64. Larger steps are bound by arithmetic, and get less."""
+    power = 1 << size.bit_length()
+    step = max(1, min(power // 4, max(16, power // 16)))
+    return size + -size % step

@@ -1,0 +1,76 @@
+"""What rules a graph out before the model has been run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..engine.settings import active
+from ..graphs import capture
+from ..graphs.code import ReachableCode
+from ..graphs.guard import Uncapturable
+from ..graphs.model_state import plain_settings
+from ..kernels import WeightSpec, triton
+from ..layers.binding import BINDING
+from ..layers.moe import has_packed_experts, only_computes
+from ..torch_internals import active_modes
+from .frontend import Frontend
+
+Modules = Mapping[str, nn.Module]  # by path
+
+
+def check_surroundings() -> None:
+    """For what watches every module or every operation, and would miss a replay."""
+    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+        raise Uncapturable("every module has a hook")
+    for mode in active_modes():
+        if type(mode).__module__ != "torch.utils._device":  # which only sets the default device
+            raise Uncapturable(f"{type(mode).__name__} is watching torch's operations")
+
+
+def check_modules(modules: Modules) -> list[torch.device]:
+    """Returns the model's GPUs. It is quick, for what a user may change from call to call."""
+    devices: dict[torch.device, None] = {}
+    for path, module in modules.items():
+        path = path or "the model"
+        if not only_computes(module):
+            raise Uncapturable(f"{path} has a hook or a `forward` of its own, or is offloaded")
+        if module.training and (module is modules[""] or (isinstance(module, nn.Dropout) and module.p)):
+            raise Uncapturable(f"{path} is in training mode")
+        for tensor in module._parameters.values():
+            if tensor is not None:
+                if type(tensor) not in (Tensor, nn.Parameter):
+                    raise Uncapturable(f"{path} has a {type(tensor).__name__}")
+                devices[tensor.device] = None
+    for reason in filter(None, map(capture.obstacle, devices)):
+        raise Uncapturable(reason)
+    return list(devices)
+
+
+def check_kernels(modules: Mapping[str, Any], dtype: torch.dtype) -> None:
+    """`dtype` is that of the activations."""
+    for path, module in modules.items():
+        if has_packed_experts(module):
+            if reason := getattr(vars(module).get(BINDING), "obstacle", None):
+                raise Uncapturable(f"{path} cannot use the grouped kernel: {reason}")
+        elif hasattr(type(module), "packed_weight") and (weight := module.packed_weight()) is not None:
+            if reason := triton.obstacle(WeightSpec.of(weight), dtype, active.kernels):
+                raise Uncapturable(f"{path} runs on plain torch: {reason}")
+        elif "qweight" in module._buffers:  # an extension may launch on a stream that no capture sees
+            raise Uncapturable(f"{path} runs on upstream's kernel")
+
+
+def check_code(modules: Modules, cache_classes: Iterable[type], frontend: Frontend) -> ReachableCode:
+    settings = (value for config in frontend.configs(modules.values()) for value in plain_settings(config).values())
+    return ReachableCode(modules, list(cache_classes), set(_strings_in(settings)), frontend.packages)
+
+
+def _strings_in(values: Iterable[object]) -> Iterable[str]:
+    for value in values:
+        if isinstance(value, str):
+            yield value
+        elif isinstance(value, (dict, list, tuple)):
+            yield from _strings_in(value.values() if isinstance(value, dict) else value)

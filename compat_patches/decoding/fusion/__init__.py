@@ -1,0 +1,69 @@
+"""The fused route: gives the norms, MLPs, attention and LoRA of a shadow our kernels as their `forward`.
+
+A module is recognised by what it computes, not by its class. Its own code is run on the CPU, with stubs for its layers
+and with values large enough to meet any clamp. It is fused only if it gives just what the kernels would.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...kernels.triton.matmul.merged import MergedLinear
+from ...kernels.triton.matmul.weight_table import NotGroupable
+from ..attention import Attend
+from ..frontend import Frontend
+from .attention import fused_attention
+from .lora import base_and_adapter, fused_lora, with_adapters
+from .mlp import fused_mlp
+from .norm import Residuals, fused_norm
+
+
+class Fusion:
+    def __init__(self, attend: Attend, frontend: Frontend) -> None:
+        self.residuals = Residuals()
+        self.merged: list[MergedLinear] = []  # their tables must live as long as the graph
+        self.counts = dict.fromkeys(("norms", "MLPs", "attention layers"), 0)
+        self._fusers: dict[str, Callable[[nn.Module], Any]] = {
+            "norms": lambda module: fused_norm(module, self.residuals),
+            "MLPs": lambda module: fused_mlp(module, self._side_by_side),
+            "attention layers": lambda module: fused_attention(module, self._side_by_side, attend, frontend),
+            "LoRA layers": fused_lora,
+        }
+
+    def fuse(self, shadow: nn.Module) -> None:
+        """Call for each module, after its children."""
+        for kind, fuser in self._fusers.items():
+            if (forward := fuser(shadow)) is not None:
+                vars(shadow).update(forward=forward, fused=forward)
+                self.counts[kind] = self.counts.get(kind, 0) + 1
+                return
+
+    def dismantle(self) -> None:
+        """Its fusers call back into it, and that cycle would keep weights until the next collection."""
+        vars(self.residuals).clear()
+        vars(self).clear()
+
+    def _side_by_side(self, layers: Sequence[Any]) -> Callable[[Tensor], Tensor]:
+        """A function that gives the layers' outputs for one input, in one launch if their weights allow."""
+
+        def one_by_one(x: Tensor) -> Tensor:
+            return layers[0](x) if len(layers) == 1 else torch.cat([layer(x) for layer in layers], -1)
+
+        bases, adapters = zip(*map(base_and_adapter, layers))
+        weights = [base.packed_weight() for base in bases if hasattr(type(base), "packed_weight")]
+        if len(layers) == 1 or len(weights) < len(layers):
+            return one_by_one
+        try:
+            merged = MergedLinear(weights)
+        except NotGroupable:
+            return one_by_one
+        self.merged.append(merged)
+
+        def of_bases(x: Tensor) -> Tensor:
+            return torch.cat([base(x) for base in bases], -1) if (out := merged(x)) is None else out
+
+        return with_adapters(of_bases, adapters, [weight.layout.out_features for weight in weights], one_by_one)

@@ -1,0 +1,77 @@
+"""Decides when a capture will pay. All amounts are in eager steps, and nothing is timed, so a script repeats itself.
+
+A capture is certain to pay only if the caller is sure to run enough steps. Any other is a bet, which is made once a
+shape has cost as much eagerly as its capture would, and only while the earlier bets have been repaid.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable
+from typing import NamedTuple
+
+BREAK_EVEN = 20  # the replays that repay a capture
+_ALLOWANCE = 0.1  # of each eager step, towards another bet
+_MAX_KEYS = 256
+
+
+class Outlook(NamedTuple):
+    """How many steps of this shape the caller will run, this one included."""
+
+    at_least: int = 1
+    at_most: float = float("inf")
+
+
+class _Failure(NamedTuple):
+    reason: str
+    wait: int  # eager steps until the next attempt
+
+
+class Payoff:
+    def __init__(self) -> None:
+        self._debt, self._is_first = 0.0, True
+        self._eager_steps: Counter[Hashable] = Counter()  # since the last attempt
+        self._failures: dict[Hashable, _Failure] = {}
+
+    def objection(self, key: Hashable, outlook: Outlook) -> str | None:
+        """Why a step of this shape should run eagerly for now, if so. It then counts as having done that."""
+        spent = self._eager_steps[key]
+        if failure := self._failures.get(key):
+            reason = failure.reason if spent < failure.wait else None
+        elif outlook.at_least >= BREAK_EVEN + self._debt or (self._is_first and outlook.at_most >= BREAK_EVEN):
+            reason = None
+        elif spent < BREAK_EVEN or self._debt:
+            reason = f"a new graph takes {BREAK_EVEN} steps to pay, and such calls have been too few or too short"
+        else:
+            reason = None
+        if reason:
+            if len(self._eager_steps) > _MAX_KEYS:
+                self._eager_steps.clear()
+            self._eager_steps[key] += 1
+            self._repay(_ALLOWANCE)
+        return reason
+
+    def refused(self, key: Hashable) -> None:
+        """For what the user may undo at any time. Finding it out costs about a step, so it is not asked at each."""
+        self._is_first = False
+        self._eager_steps.pop(key, None)
+
+    def captured(self, key: Hashable) -> None:
+        self._debt += 0 if self._is_first else BREAK_EVEN
+        self._is_first = False
+        self._eager_steps.pop(key, None)
+        self._failures.pop(key, None)
+
+    def replayed(self) -> None:
+        self._repay(1)
+
+    def failed(self, key: Hashable, reason: str, may_pass: bool) -> None:
+        """No failure is final. One that may pass is tried again at once, and each repeat waits four times as long."""
+        before = self._failures.get(key)
+        least = BREAK_EVEN if may_pass else 16 * BREAK_EVEN
+        wait = 0 if before is None and may_pass else max(least, 4 * before.wait if before else 0)
+        self._failures[key] = _Failure(reason, wait)
+        self._eager_steps.pop(key, None)
+
+    def _repay(self, steps: float) -> None:
+        self._debt = max(self._debt - steps, 0.0)

@@ -1,0 +1,201 @@
+"""transformers' cache as a contiguous `KVCache`, for as long as a graph writes to it.
+
+transformers' cache makes new tensors for each token, and a graph needs room to append. So each layer moves into a
+buffer with some room, and after every step the cache is given views of what is filled. It is thus right at all times:
+an eager step, an error or Ctrl-C can come at any point.
+"""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import operator
+import sys
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compat_patches.decoding.kv_cache import KVCache
+from compat_patches.graphs.guard import Uncapturable
+from compat_patches.kernels.triton.attention.table import NO_WINDOW, LayerCache
+from compat_patches.passes.dequantize import free_bytes
+
+_MIN_ROOM = 256  # tokens
+_LAYER_CLASSES = {
+    *("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"),
+    *("LinearAttentionLayer", "LinearAttentionAndFullAttentionLayer", "LinearAttentionAndSlidingWindowAttentionLayer"),
+}
+_OF_ATTENTION = ("keys", "values", "_sliding_window_tensor")
+
+
+class _ListedLayer:
+    """Until transformers 4.54 a cache is two lists. This makes one place in them look like a later release's layer."""
+
+    def __init__(self, cache: Any, index: int) -> None:
+        vars(self).update(_lists={"keys": cache.key_cache, "values": cache.value_cache}, _index=index)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self._lists:
+            raise AttributeError(name)
+        return self._lists[name][self._index]
+
+    def __setattr__(self, name: str, tensor: Tensor) -> None:
+        self._lists[name][self._index] = tensor
+
+
+class AttachedCache(KVCache):
+    """It only grows, since transformers' cache can show neither a block table nor sequences of different lengths."""
+
+    def __init__(self, cache: Any, argument: str, config: Any) -> None:
+        """`argument` is the name under which the model takes it."""
+        self.cache, self.argument, self.steps_left = cache, argument, 1
+        self._own_layers, self._config = _layers_of(cache), config.get_text_config()
+        self.classes = list(dict.fromkeys(map(type, (cache, *vars(cache).get("layers", ())))))
+        self._attending = {n: each for n, each in enumerate(self._own_layers) if _length(getattr(each, "keys", None))}
+        lengths = {getattr(layer, "cumulative_length", layer.keys.shape[2]) for layer in self._attending.values()}
+        if len(lengths) != 1:
+            raise Uncapturable("the layers of its KV cache differ in length" if lengths else "it has no KV cache")
+        length = lengths.pop()
+        layers = {
+            number: LayerCache(layer.keys, layer.values, self._window(number, layer), length - layer.keys.shape[2])
+            for number, layer in self._attending.items()
+        }
+        sequences = len(next(iter(layers.values())).keys)
+        if any(tensor.dim() and len(tensor) != sequences for tensor in (*self._held(), *self.states())):
+            raise Uncapturable(f"its cache has a tensor without a row for each of the {sequences} sequences")
+        super().__init__(layers, sequences)
+        self.lengths, self.blocks = [length] * sequences, [[number] for number in range(sequences)]
+        self._capacity: int = length
+        self._views, self._spec = self._held(), super().spec()
+
+    def is_attached(self, cache: Any) -> bool:
+        """False once anyone else has changed the cache, as an eager step does."""
+        return cache is self.cache and bool(self._views) and all(map(operator.is_, self._held(), self._views))
+
+    def has_room(self) -> bool:
+        return self.lengths[0] < self._capacity
+
+    def spec(self) -> Hashable:
+        return self._spec
+
+    def states(self) -> list[Tensor]:
+        return states_of(self.cache)
+
+    def reserve(self, counts: Sequence[int]) -> None:
+        length = self.lengths[0]
+        if length + counts[0] <= self._capacity:
+            return
+        room = max(counts[0], min(max(_MIN_ROOM, length // 8), self.steps_left, self._affordable_room()))
+        self._views = []
+        for number, layer in self._attending.items():  # one at a time, so that the cache never exists twice
+            kept = layer.keys.shape[2]
+            keys, values = (_with_room(tensor, room) for tensor in (layer.keys, layer.values))
+            self.layers[number] = self.layers[number]._replace(keys=keys, values=values, first_kept=length - kept)
+            layer.keys, layer.values = keys[:, :, :kept], values[:, :, :kept]
+        self._capacity, self._views, self.layout_version = length + room, self._held(), self.layout_version + 1
+
+    def advance(self, counts: Sequence[int]) -> None:
+        """Shows transformers' cache the tokens that a step has appended."""
+        super().advance(counts)
+        for number, layer in self._attending.items():
+            keys, values, _, first_kept = self.layers[number]
+            first, length = 0, self.lengths[0] - first_kept
+            if getattr(layer, "is_sliding", False):
+                first, layer.cumulative_length = max(0, length - layer.sliding_window + 1), self.lengths[0]
+            layer.keys, layer.values = keys.narrow(2, first, length - first), values.narrow(2, first, length - first)
+        if "_seen_tokens" in vars(self.cache):
+            self.cache._seen_tokens += counts[0]
+        self._views = self._held()
+
+    def detach(self) -> None:
+        """Leaves transformers' cache with contiguous tensors and no spare room, as eager steps do."""
+        has_buffers = self.layout_version and self.is_attached(self.cache)
+        self.layers, self._views = {}, []
+        for layer in self._attending.values() if has_buffers else ():
+            layer.keys, layer.values = (_with_room(tensor, 0) for tensor in (layer.keys, layer.values))
+
+    def stand_in(self, states: Sequence[Tensor]) -> Any:
+        """A shallow copy of transformers' cache, with these tensors in place of its recurrent states."""
+        duplicate = copy.copy(self.cache)
+        if "layers" in vars(duplicate):
+            duplicate.layers = list(map(copy.copy, self._own_layers))
+            for layer in duplicate.layers:
+                vars(layer).update(
+                    {name: dict(value) for name, value in vars(layer).items() if isinstance(value, dict)}
+                )
+            for (place, name), state in zip(_state_places(duplicate), states):
+                place[name] = state
+        else:
+            duplicate.key_cache, duplicate.value_cache = list(duplicate.key_cache), list(duplicate.value_cache)
+        return duplicate
+
+    def _held(self) -> list[Tensor]:
+        return [tensor for layer in self._attending.values() for tensor in (layer.keys, layer.values)]
+
+    def _affordable_room(self) -> int:
+        """Room that the text may never use must not take the memory that the rest of the call needs."""
+        per_token: Counter[torch.device] = Counter()
+        for tensor in self._held():
+            per_token[tensor.device] += tensor.nbytes // tensor.shape[2]
+        return min((free_bytes(device) or sys.maxsize) // 4 // nbytes for device, nbytes in per_token.items())
+
+    def _window(self, number: int, layer: Any) -> int:
+        """As transformers' masks have it, also where the cache keeps every token."""
+        config = self._config
+        if getattr(layer, "is_sliding", False):
+            return int(layer.sliding_window)
+        if kinds := getattr(config, "layer_types", None):
+            return int(config.sliding_window) if kinds[number] == "sliding_attention" else NO_WINDOW
+        window = getattr(config, "sliding_window", None)
+        return int(window) if window and _has_a_window(type(config)) else NO_WINDOW
+
+
+def _has_a_window(config_class: type) -> bool:
+    """A config.json may carry the key for a family that does not read it."""
+    return "sliding_window" in inspect.signature(config_class).parameters
+
+
+def states_of(cache: Any) -> list[Tensor]:
+    """The recurrent and convolution states of a hybrid model."""
+    return [place[name] for place, name in _state_places(cache)]
+
+
+def _state_places(cache: Any) -> list[tuple[dict[Any, Any], Any]]:
+    owners = [vars(layer) for layer in vars(cache).get("layers", ())]
+    places = (place for own in owners for place in (own, *(each for each in own.values() if isinstance(each, dict))))
+    return [
+        (place, name)
+        for place in places
+        for name, value in place.items()
+        if isinstance(value, Tensor) and name not in _OF_ATTENTION
+    ]
+
+
+def _layers_of(cache: Any) -> list[Any]:
+    kind = type(cache)
+    if kind.__name__ != "DynamicCache" or not kind.__module__.startswith("transformers."):
+        raise Uncapturable(f"its cache is a {kind.__name__}")
+    if getattr(cache, "offloading", False):
+        raise Uncapturable("its cache is offloaded")
+    if any("update" in vars(each) for each in (cache, *vars(cache).get("layers", ()))):
+        raise Uncapturable("its cache has an `update` of its own")
+    if "layers" not in vars(cache):
+        return [_ListedLayer(cache, index) for index in range(len(cache.key_cache))]
+    for layer in cache.layers:
+        if type(layer).__name__ not in _LAYER_CLASSES or getattr(layer, "record_past", False):
+            raise Uncapturable(f"its cache has a {type(layer).__name__} that a graph cannot update")
+    return list(cache.layers)
+
+
+def _length(keys: object) -> int:
+    return keys.shape[2] if isinstance(keys, Tensor) and keys.dim() == 4 else 0
+
+
+def _with_room(tensor: Tensor, room: int) -> Tensor:
+    sequences, heads, length, width = tensor.shape
+    buffer = tensor.new_empty(sequences, heads, length + room, width)
+    buffer[:, :, :length] = tensor
+    return buffer
