@@ -19,7 +19,7 @@ ALLOWED = {
     "decoding": {"graphs", "layers", "kernels", "formats", "engine"},
     **dict.fromkeys(BASE, BASE),
     "probing": {*BASE, ""},
-    "cli": {*BASE, "", "probing", "kernels"},
+    "cli": {*BASE, "", "probing", "kernels", "checkpoints", "patches"},
     "version_matrix": {*BASE, "cli", "probing"},
     "patches": {*BASE, "", "probing", "decoding", "graphs", "passes", "checkpoints", "layers", "kernels", "formats"},
     "": {*BASE, "old_names"},
@@ -65,6 +65,14 @@ def test_imports_point_one_way():
     for name in FILES:
         imported = {part_of(other) for other in imports_of(name) if other in FILES}
         assert imported <= {part_of(name), "torch_internals", *ALLOWED[part_of(name)]}, name
+
+
+def test_no_module_of_ours_is_imported_by_its_name_in_a_string():
+    """The test above would not see it. Only the engine finds patches by name, and pickles name what has moved."""
+    for name, tree in TREES.items():
+        if part_of(name) not in ("engine", "old_names", ""):
+            texts = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
+            assert not {text for text in texts if text in FILES and part_of(text) == "patches"}, name
 
 
 def test_there_is_no_cycle():

@@ -5,45 +5,55 @@ Each check yields its faults. A loader stops at the first, and the `check` comma
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from torch import nn
 
-from .files import Checkpoint, first_of, packed_layers
+from ..engine.messages import printable
+from .files import Checkpoint, first_of, packed_names, split_key
 
-_PACKED = (".qweight", ".qzeros", ".scales", ".zeros", ".weight_packed", ".weight_scale", ".weight_zero_point", ".W_q")
-_COMPUTED = (".g_idx", ".inv_freq", ".position_ids", ".masked_bias")  # buffers that are right without being loaded
+_COMPUTED = ("g_idx", ".inv_freq", ".position_ids", ".masked_bias")  # buffers that are right without being loaded
 
 
 def refuse(*faults: str) -> None:
     """Raises the first, if there is one."""
     if faults:
         others = f" ({len(faults) - 1} more faults follow)" if len(faults) > 1 else ""
-        raise ValueError(faults[0] + others)
+        raise ValueError(printable(faults[0]) + others)
 
 
-def faults_of_fit(model: nn.Module, checkpoint: Checkpoint, names: dict[str, str]) -> Iterator[str]:
-    """Call on the empty model. `names` maps the checkpoint's keys to the model's."""
-    held, tensors = model.state_dict(keep_vars=True), checkpoint.tensors
-    packed = {*(f"{layer}.B" for layer in checkpoint.packed_layers), *(key for key in tensors if key.endswith(_PACKED))}
-    yield from _dropped(model, [key for key, name in names.items() if key in packed and name not in held])
-    if absent := {name for name in held if name.endswith(_PACKED)} - set(names.values()):
+@contextmanager
+def refusals_of(name: object) -> Iterator[None]:
+    """Says which model an error is about, and keeps the checkpoint's text in it from driving a terminal."""
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        if error.args == (str(error),):  # else it has fields of its own
+            about = f"Cannot load {name}: " if isinstance(error, ValueError) else ""
+            error.args = (printable(about + str(error).removeprefix(about).replace("\n", " ")),)
+        raise
+
+
+def faults_of_fit(
+    model: nn.Module, checkpoint: Checkpoint, names: dict[str, str], may_resize: bool = False
+) -> Iterator[str]:
+    """Call on the empty model. `names` maps the checkpoint's keys to the model's.
+
+    `may_resize` if the caller wants new values for a dense tensor whose shape differs.
+    """
+    held, tensors, layers = model.state_dict(keep_vars=True), checkpoint.tensors, checkpoint.packed_layers
+    packed = {key for key in names if _is_packed(key) or (key.endswith(".B") and key[:-2] in layers)}
+    yield from faults_of_dropping(model, [key for key in packed if names[key] not in held])
+    if absent := set(filter(_is_packed, held)) - set(names.values()):
         yield f"the checkpoint lacks these packed tensors: {first_of(absent)}"
     for key, name in names.items():
-        if name in held and held[name].shape != tensors[key].shape and name.endswith(key.rpartition(".")[2]):
+        is_same_kind = name in held and name.endswith(key.rpartition(".")[2])
+        if is_same_kind and held[name].shape != tensors[key].shape and (key in packed or not may_resize):
             yield (
                 f"the config contradicts the tensors: {key} has shape {tuple(tensors[key].shape)}, "
                 f"but the model needs {tuple(held[name].shape)}"
             )
-
-
-def faults_of_dense_load(model: nn.Module, missing: Collection[str], unexpected: Iterable[str]) -> Iterator[str]:
-    """Call on a model that was loaded as dense. A layer's weight may have been there after all, but packed."""
-    missing, unexpected = set(missing), list(unexpected)
-    layers = {layer for layer in packed_layers(unexpected) if f"{layer}.weight" in missing}
-    for fault in _dropped(model, [key for key in unexpected if key.rpartition(".")[0] in layers]):
-        has_settings = getattr(model.config, "quantization_config", None) is not None
-        yield fault if has_settings else f"quantization_config is null or missing in config.json, so {fault}"
 
 
 def faults_of_gaps(unloaded: Iterable[str]) -> Iterator[str]:
@@ -52,7 +62,13 @@ def faults_of_gaps(unloaded: Iterable[str]) -> Iterator[str]:
         yield f"the checkpoint lacks these weights, which would be left random: {first_of(random)}"
 
 
-def _dropped(model: nn.Module, keys: list[str]) -> Iterator[str]:
+def faults_of_dropping(model: nn.Module, keys: list[str]) -> Iterator[str]:
     if keys:
         kind = type(model).__name__
         yield f"{kind}, as its config describes it, has no place for these packed tensors: {first_of(keys)}"
+
+
+def _is_packed(key: str) -> bool:
+    """HQQ's `scale` and `zero` are words that any model may use."""
+    name = split_key(key)[1]
+    return name in packed_names() and name not in ("scale", "zero", "weight") and not name.endswith(_COMPUTED)

@@ -1,154 +1,164 @@
-"""Finds a checkpoint's files, in a folder or on the Hub, and reads its tensors."""
+"""Finds a checkpoint's weights among its files, and its packed layers among its tensors."""
 
 from __future__ import annotations
 
 import functools
-import json
-import re
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import load_file
 from torch import Tensor
 
 from .dialects import DIALECTS
+from .limits import MAX_INDEX_BYTES, MAX_NAME_LENGTH
+from .source import SHARD, Source, Unreachable, lone_weights, names_from, usual_names
+from .tensor_files import copy_tensors, list_tensors, map_tensors, unreadable
 
-_PACKED_WEIGHTS = tuple({f".{dialect.tensor_names['qweight']}" for dialect in DIALECTS.values()})
-_SHARD = re.compile(r"-\d+-of-\d+\.(safetensors|bin)$")
-_LFS_POINTER = b"version https://git-lfs"
-
-
-@dataclass(frozen=True)
-class Source:
-    """A folder, or a repository on the Hub. `options` are those of the call of `from_pretrained`."""
-
-    name: str | None
-    options: Mapping[str, Any]
-    fetch: Callable[[str, str], str | None]  # from the name and a file's to a local path, if there is such a file
-    load_pickle: Callable[[str], dict[str, Tensor]]  # whether a pickle may be opened is for the caller to say
-
-    def find(self, file: str) -> Path | None:
-        path = None if self.name is None else self.fetch(self.name, file)
-        return Path(path) if path else None
-
-    def read_json(self, file: str) -> dict[str, Any]:
-        """Empty if there is no such file."""
-        try:
-            path = self.find(file)
-        except (OSError, ValueError):  # a name that leads nowhere is for transformers to report
-            return {}
-        try:
-            content = json.loads(path.read_bytes()) if path else {}
-        except ValueError as error:
-            raise OSError(f"{path} is not valid JSON: {error}") from None
-        if not isinstance(content, dict):
-            raise OSError(f"{path} does not hold a JSON object")
-        return content
-
-    def read_tensors(self, file: str) -> dict[str, Tensor] | None:
-        """None if there is no such file."""
-        if (path := self.find(file)) is None:
-            return None
-        try:
-            return load_file(path) if path.suffix == ".safetensors" else self.load_pickle(str(path))
-        except Exception as error:
-            raise OSError(_why_unreadable(path, error)) from error
-
-    def local_files(self, pattern: str) -> list[Path]:
-        return list(Path(str(self.name), self.options.get("subfolder") or "").glob(pattern))
-
-    def renamed(self, name: object) -> Source:
-        return replace(self, name=str(name))
-
-    def base_model(self) -> Source:
-        """The source of the model that this adapter was trained on, or this one if it is no adapter's."""
-        adapter = {} if self.read_json("config.json") else self.read_json("adapter_config.json")
-        return replace(self, name=adapter.get("base_model_name_or_path", self.name))
-
-    def weight_files(self, base_names: Iterable[str]) -> list[str]:
-        """What the weights, or their index, may be called: first in transformers' order, then by `base_names`."""
-        safe = self.options.get("use_safetensors")
-        kinds = [kind for kind, refused in (("safetensors", safe is False), ("bin", safe)) if not refused]
-        variant = f".{self.options['variant']}" if self.options.get("variant") else ""
-        files = list(filter(None, [getattr(self.options.get("config"), "transformers_weights", None)]))
-        for kind in kinds:
-            base = "model" if kind == "safetensors" else "pytorch_model"
-            files += [f"{base}{variant}.{kind}", f"{base}.{kind}.index{variant}.json"]
-        if not variant:
-            files += [f"{base}.{kind}{index}" for base in base_names for kind in kinds for index in ("", ".index.json")]
-            local = [path.name for path in self.local_files("*.safetensors")]
-            is_whole = len(local) == 1 and (not _SHARD.search(local[0]) or "-of-00001." in local[0])
-            files += local if is_whole and "safetensors" in kinds else []
-        return list(dict.fromkeys(files))
+Reader = Callable[[Source, str], "Checkpoint | None"]  # of one file. None if there is no such file
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`entry` is the weights' file or their index. The tensors are memory maps, which cost nothing until read."""
+    """`entry` is the weights' file or their index. A tensor is a memory map, or is on the meta device until `read`."""
 
     entry: str
     tensors: Mapping[str, Tensor]
+    unread: Mapping[str, Path] = field(default_factory=dict)  # the file of each that is on the meta device
+    config: Mapping[str, Any] = field(default_factory=dict)  # the content of config.json
 
     @functools.cached_property
     def packed_layers(self) -> dict[str, dict[str, Tensor]]:
-        """Each one's tensors. Packed words are integers: a dense model is free to call a tensor of floats `qweight`."""
-        words = (key for key, tensor in self.tensors.items() if key.endswith(".s") or not tensor.is_floating_point())
-        layers: dict[str, dict[str, Tensor]] = {layer: {} for layer in packed_layers(words)}
+        """Each one's tensors, by their names within it."""
+        owners: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for key, tensor in self.tensors.items():
-            layer, _, name = key.rpartition(".")
-            if layer in layers:
-                layers[layer][name] = tensor
-        return layers
+            layer, name = split_key(key)
+            owners[layer][name] = tensor
+        tests = {dialect.is_packed_layer for dialect in DIALECTS.values()}
+        return {layer: tensors for layer, tensors in owners.items() if any(test(tensors) for test in tests)}
+
+    def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
+        """These tensors with their values."""
+        tensors, by_file = {key: self.tensors[key] for key in keys}, defaultdict(list)
+        for key in tensors.keys() & self.unread.keys():
+            by_file[self.unread[key]].append(key)
+        for path, held in by_file.items():
+            tensors.update(copy_tensors(path, held))
+        return tensors
 
 
-def open_checkpoint(source: Source, base_names: Iterable[str], entry: str | None = None) -> Checkpoint:
-    """Without an `entry`, takes the first of the usual names that is there."""
+@functools.cache
+def packed_names() -> frozenset[str]:
+    """What any dialect calls a tensor of a packed layer."""
+    return frozenset(name for dialect in DIALECTS.values() for name in dialect.tensor_names.values())
+
+
+def split_key(key: str) -> tuple[str, str]:
+    """The layer, and the tensor's name in it. That has a dot of its own only if a dialect says so."""
+    layer, _, name = key.rpartition(".")
+    outer, _, inner = layer.rpartition(".")
+    return (outer, f"{inner}.{name}") if f"{inner}.{name}" in packed_names() else (layer, name)
+
+
+def read_file(source: Source, file: str) -> Checkpoint | None:
+    if (path := source.find(file)) is None:
+        return None
+    is_safetensors = path.suffix == ".safetensors"
+    if is_safetensors and sys.platform == "win32":  # which charges a map in full against RAM and the page file
+        return Checkpoint(file, tensors := list_tensors(path), dict.fromkeys(tensors, path))
+    try:
+        return Checkpoint(file, map_tensors(path) if is_safetensors else source.load_pickle(str(path)))
+    except Exception as error:
+        if is_safetensors:
+            list_tensors(path)  # which raises if the fault is the file's, and not the system's
+            raise OSError(f"Cannot read {path}: {error}") from None
+        with path.open("rb") as opened:
+            raise unreadable(path, opened.read(8), error) from None
+
+
+def open_checkpoint(
+    source: Source, base_names: Iterable[str] = (), entry: str | None = None, read: Reader = read_file
+) -> Checkpoint:
+    """Without an `entry`, takes the first of the possible names that is there."""
     if source.options.get("state_dict") is not None:
         return Checkpoint("", source.options["state_dict"])
-    candidates = [entry] if entry else source.weight_files(base_names)
-    for file in candidates:
-        tensors = _read_shards(source, file) if file.endswith(".json") else source.read_tensors(file)
-        if tensors is not None:
-            return Checkpoint(file, tensors)
-    if shards := [path.name for path in source.local_files("*-of-*") if _SHARD.search(path.name)]:
+    tried, base_names = [], list(base_names)
+    for file in [entry] if entry else weight_files(source, base_names):
+        try:
+            checkpoint = _read_shards(source, file, read) if file.endswith(".json") else read(source, file)
+        except Unreachable:  # without the Hub, the cache may still hold the weights under a later name
+            checkpoint = None
+        if checkpoint is not None:
+            if len(longest := max(checkpoint.tensors, key=len, default="")) > MAX_NAME_LENGTH:
+                raise ValueError(
+                    f"the name of the tensor {longest[:80]}... is longer than the limit, {MAX_NAME_LENGTH}"
+                )
+            return _with_all_but_the_matrices(checkpoint)
+        tried.append(file)
+    if source.failure:
+        raise source.failure
+    for base in base_names:
+        source.require_inside(base, "model_file_base_name")
+    if shards := list(filter(SHARD.search, source.list_files())):
         raise OSError(f"{source.name} has the shard {first_of(shards)}, but not the index that lists all the shards.")
-    raise OSError(f"{source.name} has no weights. It has none of {', '.join(candidates)}.")
+    raise OSError(f"{source.name} has no weights. It has none of {', '.join(tried)}.")
 
 
-def _read_shards(source: Source, index: str) -> dict[str, Tensor] | None:
+def weight_files(source: Source, base_names: list[str]) -> Iterator[str]:
+    """What the weights, or their index, may be called: first in transformers' order, then by `base_names`."""
+    safe, variant = source.options.get("use_safetensors"), source.options.get("variant")
+    kinds = tuple(kind for kind, refused in (("safetensors", safe is False), ("bin", safe)) if not refused)
+    yield from usual_names(variant, kinds)
+    if not variant:
+        yield from names_from([base for base in dict.fromkeys(base_names) if source.is_inside(base)], kinds)
+        yield from lone_weights(source.list_files()) if "safetensors" in kinds else ()
+
+
+def shards_in(source: Source, index: str) -> dict[str, str]:
+    """The file that holds each tensor."""
+    shard_of = source.read_json(index, MAX_INDEX_BYTES).get("weight_map")
+    if not shard_of or not isinstance(shard_of, dict) or not all(isinstance(s, str) for s in shard_of.values()):
+        raise OSError(f"{index} of {source.name} has no weight_map from the tensors' names to files.")
+    for shard in set(shard_of.values()):
+        source.require_inside(shard, index)
+    return shard_of
+
+
+def _read_shards(source: Source, index: str, read: Reader) -> Checkpoint | None:
     if source.find(index) is None:
         return None
-    shard_of = source.read_json(index).get("weight_map")
-    if not shard_of:
-        raise OSError(f"{index} of {source.name} has no weight_map.")
+    shard_of = shards_in(source, index)
     tensors: dict[str, Tensor] = {}
+    unread: dict[str, Path] = {}
     for shard in sorted(set(shard_of.values())):
-        found = source.read_tensors(shard)
+        try:
+            found = read(source, shard)
+        except Unreachable as error:  # the index is there, so no other name will do
+            raise OSError(str(error)) from error.__cause__
         if found is None:
             held = [key for key in shard_of if shard_of[key] == shard]
             raise OSError(f"The shard {shard} is missing from {source.name}. It should hold {first_of(held)}.")
-        tensors.update(found)
+        tensors.update(found.tensors)
+        unread.update(found.unread)
     if absent := [key for key in shard_of if key not in tensors]:
         raise OSError(f"{index} of {source.name} lists tensors that its shards lack: {first_of(absent)}.")
-    return tensors
+    return Checkpoint(index, tensors, unread)
 
 
-def _why_unreadable(path: Path, error: Exception) -> str:
-    with path.open("rb") as file:
-        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            return f"{path} is a Git LFS pointer, not the file that it stands for. Run `git lfs pull` in its folder."
-    return f"Cannot read {path}, which may be truncated or damaged: {error}"
-
-
-def packed_layers(keys: Iterable[str]) -> list[str]:
-    """The layers that have a packed weight among these keys. auto-gptq's Marlin layers call their tensors B and s."""
-    keys = dict.fromkeys(keys)
-    weights = [key for key in keys if key.endswith(_PACKED_WEIGHTS) or (key.endswith(".B") and f"{key[:-1]}s" in keys)]
-    return [key.rpartition(".")[0] for key in weights]
+def _with_all_but_the_matrices(checkpoint: Checkpoint) -> Checkpoint:
+    """Reads what the checks look at, such as scales and zero points. Codes and dense matrices are the bulk."""
+    if not checkpoint.unread:
+        return checkpoint
+    codes = {dialect.codes_name for dialect in DIALECTS.values()}
+    small = {f"{key}.{name}" for key, names in checkpoint.packed_layers.items() for name in names.keys() - codes}
+    small.update(key for key, tensor in checkpoint.tensors.items() if tensor.dim() < 2)
+    unread = {key: path for key, path in checkpoint.unread.items() if key not in small}
+    return replace(checkpoint, tensors={**checkpoint.tensors, **checkpoint.read(small)}, unread=unread)
 
 
 def first_of(names: Iterable[str], shown: int = 3) -> str:
     listed = sorted(names)
-    return ", ".join(listed[:shown]) + (f" and {len(listed) - shown} more" if len(listed) > shown else "")
+    more = f" and {len(listed) - shown} more" if len(listed) > shown else ""
+    return ", ".join(name[:MAX_NAME_LENGTH] for name in listed[:shown]) + more

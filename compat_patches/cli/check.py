@@ -4,25 +4,24 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import importlib
 import json
 import sys
 from typing import Any
 
+from ..engine.messages import printable
 from .terminal import CommandError, wrapped
 
 SCHEMA = 1
-_INSPECTION = "compat_patches.patches.transformers.loading.inspection"
 _MOST_FAULTS_SHOWN = 20
 
 
 def main(options: argparse.Namespace) -> int:
     with contextlib.redirect_stdout(sys.stderr):  # some libraries print as they are imported
         try:
-            inspection = importlib.import_module(_INSPECTION)
+            from compat_patches.patches.transformers.loading.inspection import inspect_model
         except ImportError as error:
             raise CommandError(f"check needs torch and transformers 4.40 or later: {error}", 1) from None
-        found = inspection.inspect_model(options.model, options.revision, options.trust_remote_code)
+        found = inspect_model(options.model, options.revision, options.trust_remote_code)
     report = {"schema": SCHEMA, "will_load": not found.faults, **vars(found)}
     print(json.dumps(report, indent=2) if options.json else render(report))
     return int(not report["will_load"])
@@ -42,7 +41,7 @@ def render(report: dict[str, Any]) -> str:
     parts = [
         "\n".join([title, *(wrapped(x, 2) for x in lines if x)]) for title, lines in sections.items() if any(lines)
     ]
-    return "\n\n".join([*parts, f"{report['model']} will {'' if report['will_load'] else 'not '}load."])
+    return "\n\n".join([*parts, printable(f"{report['model']} will {'' if report['will_load'] else 'not '}load.")])
 
 
 def _describe_layers(kind: dict[str, Any]) -> str:

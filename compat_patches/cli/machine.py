@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import importlib
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from ..engine.registry import registry
@@ -15,7 +14,7 @@ if TYPE_CHECKING:
     from ..kernels.status import BackEndStatus
 
 _LOADER = "transformers.load-quantized"
-_UPSTREAM_LOADER = "compat_patches.patches.transformers.loading.upstream"
+_ANY_FORMAT = "every format"
 _KERNEL_PATCHES = {"awq": "autoawq.fast-kernel", "auto_gptq": "auto-gptq.fast-kernel"}
 _GAINS = {
     "transformers.fast-generate": "`generate` replays its steps as CUDA graphs, where the call allows that",
@@ -23,12 +22,11 @@ _GAINS = {
     "transformers.grouped-experts": "the experts of an MoE block run together",
 }
 
-# Each way in which a format gets loaded, and the patch that chooses its kernel.
+# Each library that loads a format by itself, and the patch that chooses its kernel.
 ROUTES = (
     ("AWQ", "AutoAWQ", "autoawq.fast-kernel"),
     ("GPTQ", "auto-gptq", "auto-gptq.fast-kernel"),
     ("HQQ", "mixtral-offloading", "mixtral-offloading.fast-kernel"),
-    *((name, "transformers", _LOADER) for name in ("AWQ", "GPTQ", "HQQ", "compressed-tensors", "auto-round")),
 )
 
 
@@ -45,15 +43,14 @@ def gpus() -> list[dict[str, Any]]:
 def kernels(statuses: list[Status], broken: Collection[str]) -> list[dict[str, str]]:
     """`broken` are the modules that cannot be imported."""
     by_id = {status.id: status for status in statuses}
-    return _rows(
-        lambda name, patch_id: (
-            _through_transformers(name, by_id, broken) if patch_id == _LOADER else _kernel(by_id[patch_id])
-        )
-    )
+    rows = [_row(name, route, patch_id, _kernel(by_id[patch_id])) for name, route, patch_id in ROUTES]
+    for method, name in _methods().items():
+        rows.append(_row(name, "transformers", _LOADER, _through_transformers(method, by_id, broken)))
+    return rows
 
 
 def unknown_kernels(reason: str) -> list[dict[str, str]]:
-    return _rows(lambda name, patch_id: reason)
+    return [_row(*route, reason) for route in (*ROUTES, (_ANY_FORMAT, "transformers", _LOADER))]
 
 
 def speed(statuses: list[Status]) -> list[str]:
@@ -62,11 +59,11 @@ def speed(statuses: list[Status]) -> list[str]:
     if isinstance(back_end, str):
         return []
     if back_end.gpu is None:
-        slow = "slow: plain torch expands each weight on every call, so a packed model saves memory, and no time"
+        slow = "slow: plain torch dequantizes each weight on every call, so a packed model saves memory, and no time"
         exception = "the exception is our loader's 4-bit layers, which decode faster than dense float32 ones"
         return [slow, exception] if back_end.has_int4_operator else [slow]
     return [
-        "our Triton kernels multiply by packed weights without expanding them",
+        "our Triton kernels multiply by packed weights without dequantizing them first",
         *(
             gain if by_id[patch_id].state == APPLIED else f"slower without {patch_id}, which is {by_id[patch_id].state}"
             for patch_id, gain in _GAINS.items()
@@ -74,17 +71,25 @@ def speed(statuses: list[Status]) -> list[str]:
     ]
 
 
-def _rows(kernel: Callable[[str, str], str]) -> list[dict[str, str]]:
-    return [
-        {"format": name, "route": route, "patch": patch_id, "kernel": kernel(name, patch_id)}
-        for name, route, patch_id in ROUTES
-    ]
+def _row(name: str, route: str, patch_id: str, kernel: str) -> dict[str, str]:
+    return {"format": name, "route": route, "patch": patch_id, "kernel": kernel}
 
 
-def _through_transformers(name: str, by_id: dict[str, Status], broken: Collection[str]) -> str:
+def _methods() -> dict[str, str]:
+    """Those that our loader reads, each with its title."""
+    try:
+        from ..checkpoints.dialects import DIALECTS  # imports torch, which may be missing or broken
+    except Exception:
+        return {"": _ANY_FORMAT}
+    return {method: dialect.title for method, dialect in DIALECTS.items()}
+
+
+def _through_transformers(method: str, by_id: dict[str, Status], broken: Collection[str]) -> str:
     if by_id[_LOADER].state != APPLIED:
         return _not_ours(by_id[_LOADER])
-    library = importlib.import_module(_UPSTREAM_LOADER).library_that_loads(name.lower())
+    from compat_patches.patches.transformers.loading.upstream import library_that_loads
+
+    library = library_that_loads(method)
     if library is None or library in broken or active.kernels == "triton":
         return f"our loader reads it, and {_back_end()}"
     layers = _kernel(by_id[_KERNEL_PATCHES[library]]) if library in _KERNEL_PATCHES else f"{library}'s kernels run"

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import io
 import os
+import re
 import shutil
 import sys
 import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TextIO
+
+from ..engine.messages import printable
 
 
 class CommandError(Exception):
@@ -41,7 +44,7 @@ def usable_streams() -> Iterator[None]:
 
 def complain(message: str) -> None:
     try:
-        print("compat-patches:", *message.split(), file=sys.stderr, flush=True)
+        print("compat-patches:", *map(printable, message.split()), file=sys.stderr, flush=True)
     except OSError:
         _abandon(sys.stderr)
 
@@ -54,7 +57,7 @@ def _abandon(stream: TextIO) -> None:
 def wrapped(text: str, indent: int = 0) -> str:
     """Ids and links stay whole, so that they can be copied."""
     return textwrap.fill(
-        text,
+        " ".join(map(printable, re.split(r"[\t\n]", text))),
         width=shutil.get_terminal_size((100, 24)).columns,
         initial_indent=" " * indent,
         subsequent_indent=" " * (indent + 4 if indent else 0),

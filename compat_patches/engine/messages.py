@@ -10,6 +10,11 @@ _warned: set[str] = set()
 _notes: dict[str, str] = {}
 
 
+def printable(text: str) -> str:
+    """Text from a checkpoint may hold control characters, which a terminal would obey. They become escapes."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
 def warn_once(text: str) -> None:
     if text in _warned:
         return
@@ -53,10 +58,10 @@ def note(topic: str, text: str) -> None:
 
 
 def latest_note(topic: str) -> str:
-    return _notes.get(topic, "")
+    return printable(_notes.get(topic, ""))
 
 
 def log(text: str) -> None:
     import logging
 
-    logging.getLogger("compat_patches").info(text)
+    logging.getLogger("compat_patches").info(printable(text))

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from .convert import adopt_layers, make_dense, packed_layers
+from .memory import free_bytes
 from .shard import is_divided, is_held_by_fsdp
 
-_SPARE_BYTES_PER_WEIGHT = 12  # of the largest layer: expanding it, and merging an adapter into it, take float32 copies
+_SPARE_BYTES_PER_WEIGHT = (
+    12  # of the largest layer: dequantizing it, and merging an adapter into it, take float32 copies
+)
 
 
 def dequantize_layers(model: nn.Module, dtype: torch.dtype | None = None, spare_weights: int = 0) -> None:
@@ -81,25 +83,6 @@ def _check_room(layers: Iterable[Any], bytes_per_weight: int, spare_weights: int
                 f"The dense model needs {_size(needed)} more on {device}, where {_size(free)} are free. "
                 f"Nothing was changed. {remedy}."
             )
-
-
-def free_bytes(device: torch.device) -> int | None:
-    """None where that cannot be told."""
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return int(torch.cuda.mem_get_info(device)[0] + cached)
-    if device.type != "cpu":
-        return None
-    system, container = _numbers_in("/proc/meminfo"), _numbers_in("/sys/fs/cgroup/memory.stat")
-    limits = [(system["MemAvailable"] + system.get("SwapFree", 0)) * 1024] if "MemAvailable" in system else []
-    if "anon" in container and (limit := Path("/sys/fs/cgroup/memory.max")).exists():
-        limits += [int(text) - container["anon"] for text in limit.read_text().split() if text.isdigit()]
-    return min(limits, default=None)
-
-
-def _numbers_in(file: str) -> dict[str, int]:
-    lines = Path(file).read_text().splitlines() if Path(file).exists() else []
-    return {name.rstrip(":"): int(value) for name, value, *_ in map(str.split, lines)}
 
 
 def _size(count: int) -> str:

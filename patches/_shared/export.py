@@ -32,6 +32,7 @@ def becoming_dense(model: Any, dtype: torch.dtype | None = None) -> Iterator[Non
     largest_block = max((sum(layer.in_features * layer.out_features for layer in each) for each in layers), default=0)
     dequantize_layers(model, dtype, spare_weights=largest_block)
     _forget_quantization(model)
+    vars(model)["_was_dequantized"] = True
     if dtype is not None:
         for parameter in model.parameters():  # not the buffers: a rotary embedding's stay in float32
             parameter.data = parameter.data.to(dtype) if parameter.is_floating_point() else parameter.data
@@ -44,7 +45,22 @@ def becoming_dense(model: Any, dtype: torch.dtype | None = None) -> Iterator[Non
         model.requires_grad_(True)
 
 
-def changes_structure(model: Any) -> bool:
+def dequantize_model(model: Any, dtype: torch.dtype | None = None) -> Any:
+    has_adapter = any("base_layer" in module._modules for module in model.modules())
+    if has_adapter and _changes_structure(model):
+        raise ValueError(
+            f"A dense {type(model).__name__} has other modules than a packed one, so it cannot keep the adapter. "
+            "Call `merge_and_unload()`, or dequantize before you attach the adapter."
+        )
+    with becoming_dense(model, dtype):
+        return model
+
+
+def was_dequantized(model: nn.Module) -> bool:
+    return "_was_dequantized" in vars(model)
+
+
+def _changes_structure(model: Any) -> bool:
     """Whether `becoming_dense` ends by replacing modules, which no adapter may then be attached to."""
     return _needs_own_modules(model) or any(map(is_scaled_activation, model.modules()))
 

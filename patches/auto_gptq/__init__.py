@@ -177,7 +177,7 @@ PATCHES = (
     Patch(
         id="auto-gptq.fast-kernel",
         symptom="`CUDA extension not installed.`, and a 4-bit model is many times slower than fp16.",
-        cause="The compiled extensions load on one torch release only; the fallback expands every weight on each call.",
+        cause="The compiled extensions load on one torch release only; the fallback dequantizes on every call.",
         upstream="https://github.com/AutoGPTQ/AutoGPTQ/blob/v0.7.1/auto_gptq/nn_modules/qlinear/qlinear_cuda_old.py",
         fixes={
             **_back_ends("fast_kernel:replace_layer", *_STANDARD_LAYOUT),

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import os
 from contextvars import ContextVar
 from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
+from compat_patches.checkpoints.checks import refusals_of
+from compat_patches.checkpoints.settings import declared_in, settings_beside
+from compat_patches.checkpoints.source import CONFIG, stays_inside
 from compat_patches.editor import Function
 
-from .._shared.scoped import Overlay, setting, substituted
+from .._shared.hub import HubSource, source_for
+from .._shared.scoped import Overlay, bound, setting, substituted
+from ..transformers.loading.found import Found, find_packed
 from ..transformers.loading.library_checks import Checked, check_before_loading
 from .v2_config import is_marked_v2
 
@@ -37,10 +43,28 @@ def checking_checkpoint(module: ModuleType, original: Function) -> Function:
     watched = Overlay(accelerate, utils=Overlay(accelerate.utils, modeling=modeling))
 
     def from_quantized(*args: Any, **kwargs: Any) -> Any:
+        kwargs.update(_check_names(bound(original, *args, **kwargs).arguments, kwargs))
         with setting(_spare_biases, set()), substituted(module, accelerate=watched, find_layers=noting_biases):
             return original(*args, **kwargs)
 
     return from_quantized
+
+
+def _check_names(call: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    """Before auto-gptq follows them. Returns the options that make it take every file from one commit."""
+    source = source_for(call["model_name_or_path"], options)
+    with refusals_of(source.name):
+        files = [declared_in(source.read_json(CONFIG)), *settings_beside(source).values()]
+        if source.failure and len(files) == 1:  # auto-gptq would take it that there is no quantize_config.json
+            if not isinstance(found := find_packed(source), Found):
+                raise source.failure
+            found.require_readable()
+        base = next(filter(None, (values.get("model_file_base_name") for values in files[1:2] or files)), None)
+        if base and not call.get("model_basename") and not call.get("quantize_config"):
+            # auto-gptq itself saves the whole path of shards that it has loaded.
+            is_own_path = source.folder and os.path.isabs(str(base)) and stays_inside(source.folder, base)
+            source.require_inside(os.path.basename(base) if is_own_path else base, "model_file_base_name")
+    return {"revision": source.commit} if isinstance(source, HubSource) and source.commit else {}
 
 
 def _mend_zero_points(model: Any, checked: Checked) -> None:

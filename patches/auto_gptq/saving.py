@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import PureWindowsPath
 from types import ModuleType
 from typing import Any
 
@@ -21,6 +22,8 @@ def _for_transformers_4_and_5(original: Function) -> Function:
     def save_quantized(self: Any, save_dir: str, *args: Any, **kwargs: Any) -> None:
         packed = {name: is_packed(layer) for _, name, layer in block_layers(self)}
         require_other_folder(self.model, save_dir)  # the checks inside see only the staging folder
+        if base := self.quantize_config.model_file_base_name:  # after a load of shards, it is the path to them
+            self.quantize_config.model_file_base_name = PureWindowsPath(base).name
         with replacing_model(save_dir) as staged:
             original(self, str(staged), *args, **kwargs)
             with editing_config(staged) as settings:

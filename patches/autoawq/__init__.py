@@ -5,7 +5,6 @@ from .._shared.quantizing import CHANGES_OUTPUT
 _SOURCE = "https://github.com/casper-hansen/AutoAWQ/blob/v0.2.9/awq"
 _MODEL, _QUANTIZER = "awq.models.base", "awq.quantize.quantizer"
 _LINEARS = ("gemm", "gemv", "gemv_fast", "exllama", "exllamav2", "marlin", "gemm_ipex")
-_VISION_FAMILIES = ("llava", "llava_next", "qwen2vl", "qwen2_5_vl")
 _BAD_INPUT = ("expected a non-empty list of Tensors", "must be a multiple of group_size")
 
 PATCHES = (
@@ -120,7 +119,7 @@ PATCHES = (
         fixes={
             _MODEL: "vision_models:in_loaders",
             _QUANTIZER: "vision_models:in_quantizer",
-            **{f"awq.models.{name}": "vision_models:in_family" for name in _VISION_FAMILIES},
+            "awq.models.*": "vision_models:in_family",
         },
         probe=".probes.awq_scripts:vision_models",
         errors=(

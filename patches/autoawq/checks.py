@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -30,8 +31,10 @@ def before_saving_and_loading(module: ModuleType, editor: Editor) -> None:
         load = module.load_checkpoint_and_dispatch
 
         def check_and_load(model: Any, checkpoint: str, **options: Any) -> Any:
-            check_before_loading(model, checkpoint, "awq")
-            return load(model, checkpoint=checkpoint, **options)
+            entry = check_before_loading(model, checkpoint, "awq").checkpoint.entry
+            # Of several files in a folder, accelerate would not take the one that was checked.
+            path = os.path.join(checkpoint, entry) if os.path.isdir(checkpoint) else checkpoint
+            return load(model, checkpoint=path, **options)
 
         def from_quantized(*args: Any, **kwargs: Any) -> Any:
             with substituted(module, load_checkpoint_and_dispatch=check_and_load):

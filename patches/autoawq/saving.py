@@ -25,10 +25,11 @@ def _for_transformers_4_and_5(original: Function) -> Function:
         with replacing_model(save_dir) as staged:
             with substituted(self.model, state_dict=lambda: tensors):
                 original(self, str(staged), *args, **kwargs)
-            with editing_config(staged) as settings:
-                add_older_names(settings)
-                if not any(map(is_packed, self.model.modules())):  # `export_compatible=True`, before `pack()`
-                    del settings["quantization_config"]
+            if (staged / "config.json").exists():  # on transformers 5, only rank 0 writes it
+                with editing_config(staged) as settings:
+                    add_older_names(settings)
+                    if not any(map(is_packed, self.model.modules())):  # `export_compatible=True`, before `pack()`
+                        del settings["quantization_config"]
 
     return save_quantized
 

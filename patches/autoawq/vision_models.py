@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from compat_patches.editor import Editor, Function
 from compat_patches.engine.messages import warn_once
 from compat_patches.engine.versions import is_at_least
-from compat_patches.record import NotNeeded
+from compat_patches.record import NotNeeded, Unrelated
 
 from .._shared.scoped import Overlay, bound, substituted
 
@@ -48,10 +49,13 @@ def in_loaders(module: ModuleType, editor: Editor) -> None:
 
 def in_family(module: ModuleType, editor: Editor) -> None:
     _require_new_layout()
-    for name, value in vars(module).items():
-        if name.endswith("AWQForCausalLM") and value.__module__ == module.__name__:
-            editor.wrap(f"{name}.get_model_layers", lambda _: lambda model: _decoder(model).layers, ("model",))
-            editor.wrap(f"{name}.move_embed", lambda _: lambda model, device: _move_embedding(model, device))
+    own = [kind for kind in vars(module).values() if isinstance(kind, type) and kind.__module__ == module.__name__]
+    families = [kind.__name__ for kind in own if {"get_model_layers", "move_embed"} <= vars(kind).keys()]
+    if not families:
+        raise Unrelated
+    for name in families:
+        editor.wrap(f"{name}.get_model_layers", _or_else(lambda decoder: decoder.layers))
+        editor.wrap(f"{name}.move_embed", _or_else(_move_embedding))
 
 
 def in_quantizer(module: ModuleType, editor: Editor) -> None:
@@ -97,10 +101,24 @@ def _load_packed(family: Any, call: dict[str, Any]) -> Any:
     return family(model, call["model_type"], is_quantized=True, config=config, quant_config=settings, processor=None)
 
 
-def _decoder(model: Any) -> Any:
-    return model.model.language_model
+def _or_else(on_decoder: Function) -> Callable[[Function], Function]:
+    """Where a family's path to its decoder leads nowhere, takes the module that has the embedding and the layers."""
+
+    def wrap(original: Function) -> Function:
+        def method(model: Any, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return original(model, *args, **kwargs)
+            except AttributeError:
+                decoders = [part for part in model.modules() if {"embed_tokens", "layers"} <= part._modules.keys()]
+                if not decoders:
+                    raise
+            return on_decoder(decoders[0], *args, **kwargs)
+
+        return method
+
+    return wrap
 
 
-def _move_embedding(model: Any, device: str) -> None:
-    for part in (_decoder(model).embed_tokens, _decoder(model).rotary_emb):
-        part.to(device)
+def _move_embedding(decoder: Any, device: str) -> None:
+    for name in {"embed_tokens", "rotary_emb"} & decoder._modules.keys():
+        decoder._modules[name].to(device)

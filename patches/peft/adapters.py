@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from compat_patches.checkpoints.checks import refuse
+from compat_patches.checkpoints.patterns import faults_of_patterns
 from compat_patches.editor import Editor, Function
 from compat_patches.layers.lazy_weight import ReadOnlyWeight
 from compat_patches.layers.linear import PackedModule, QuantizedLinear
@@ -47,6 +49,7 @@ def _into_packed_layers(original: Function) -> Function:
         if not any(map(is_packed, model.modules())):
             return original(self, model, adapter_name, *args, **kwargs)
         config = self.peft_config[adapter_name]
+        refuse(*faults_of_patterns(vars(config), (path for path, _ in model.named_modules())))
         _refuse_to_change_weights(config, model)
         _refuse_on_shares(config, model)
         adopt_layers(model)

@@ -72,11 +72,12 @@ PATCHES = (
         symptom="ImportError: Loading an AWQ quantized model requires gptqmodel",
         cause="transformers 5 and optimum dropped AutoAWQ and auto-gptq, and an MoE model's packed experts match none "
         "of its fused parameters, which stay random. transformers 4 misses auto-gptq's file name and the tied "
-        "embedding that AutoAWQ saves, and takes a dense router to be packed. It expands compressed-tensors to dense, "
+        "embedding that AutoAWQ saves, and takes a dense router to be packed. It dequantizes compressed-tensors, "
         "transformers 5 leaves HQQ's weights random, and a save that fails loses the folder's model.",
         upstream="https://github.com/huggingface/transformers/tree/main/src/transformers/quantizers",
         fixes={
             "transformers.modeling_utils": "loading.hooks:install",
+            "transformers.configuration_utils": "config_files:install",
             "transformers.conversion_mapping": "moe.unfuse:keep_separate",
         },
         probe=".probes.loading:load_quantized",

@@ -9,8 +9,6 @@ from compat_patches.editor import Editor, Function
 
 from .._shared.quantizing.saved_config import add_older_names
 
-_METHODS = ("awq", "gptq", "compressed-tensors", "auto-round", "hqq")
-
 
 def install(module: ModuleType, editor: Editor) -> None:
     editor.wrap("PretrainedConfig.from_dict", _translating, ("cls", "config_dict"))
@@ -19,8 +17,7 @@ def install(module: ModuleType, editor: Editor) -> None:
 def _translating(original: Function) -> Function:
     def from_dict(cls: type, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         quantization = config_dict.get("quantization_config")
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        if str(method).lower() in _METHODS:
+        if isinstance(quantization, dict) and quantization:
             config_dict = dict(config_dict)
             add_older_names(config_dict)
         elif quantization is None:  # 4 fails on a null one, which 5 takes for none

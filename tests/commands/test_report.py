@@ -132,7 +132,7 @@ def test_the_real_libraries_get_a_kernel_for_each_format(device):
     result = run_python("-m", "compat_patches", "--json", COMPAT_PATCHES_DISABLE="auto-gptq.fast-kernel")
     report = json.loads(result.stdout)
     kernels = {row["patch"]: row["kernel"] for row in report["kernels"]}
-    assert kernels.keys() == {patch_id for _, _, patch_id in ROUTES} <= set(IDS)
+    assert kernels.keys() == {"transformers.load-quantized", *(patch_id for _, _, patch_id in ROUTES)} <= set(IDS)
     assert kernels["auto-gptq.fast-kernel"] == "none of ours (disabled: named in COMPAT_PATCHES_DISABLE)"
     expected = "our Triton kernels run" if device == "cuda" else "plain torch runs, because the Triton kernels need an"
     assert kernels["mixtral-offloading.fast-kernel"].startswith(f"once it is imported, {expected}")

@@ -14,6 +14,6 @@ from compat_patches.engine.settings import active
 def test_the_cpu_is_called_fast_only_where_the_int4_operator_runs(has_operator, preference, is_fast, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(kernels.cpu, "has_operator", lambda: has_operator)
-    monkeypatch.setattr(kernels, "gpu_info", lambda device: "there is no GPU")
+    monkeypatch.setattr(kernels.status, "gpu_info", lambda device: "there is no GPU")
     monkeypatch.setattr(active, "kernels", preference)
     assert any("faster than dense" in line for line in machine.speed([])) == is_fast

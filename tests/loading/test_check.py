@@ -1,20 +1,17 @@
 """`compat-patches check` says what a load then does."""
 
 import json
-import os
-from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
-import transformers
 
 from compat_patches.cli import main
+from compat_patches.passes import memory
 from compat_patches.patches.probes.tiny import tiny_model
-from tests.processes import in_fresh_process
 from tests.writers import compressed_tensors, gptq
 
 from .checkpoints import make_with
-from .hub import serving
 
 LAYER = "model.layers.0.mlp.up_proj"
 
@@ -76,23 +73,23 @@ def test_what_is_not_ours(check, tmp_path):
     assert (report["format"], report["loader"], report["will_load"]) == ("dense", "transformers", True)
 
 
-def check_then_mend_the_cache():
-    assert main(["check", "someone/model", "--json"]) == 0
-    cache = Path(os.environ["HF_HOME"])
-    assert not list(cache.rglob("*.safetensors"))
-    load = transformers.AutoModelForCausalLM.from_pretrained
-    load("someone/model")
-    next(cache.rglob("model-00001*.safetensors")).write_bytes(b"cut short")
-    with pytest.raises(OSError, match="truncated"):
-        load("someone/model")
-    load("someone/model", force_download=True)
+def test_a_gpu_that_cannot_start(check, tmp_path, monkeypatch):
+    def fail(index):
+        raise RuntimeError("The NVIDIA driver on your system is too old")
+
+    make_with(gptq(), tmp_path, num_hidden_layers=1)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", fail)
+    report = check(tmp_path)
+    assert report["will_load"] and "too old" in report["unchecked"][0]
 
 
-@pytest.mark.slow
-def test_on_the_hub_check_reads_headers_and_force_download_mends_a_file(tmp_path):
-    checkpoint = make_with(compressed_tensors(), tmp_path / "model")
-    checkpoint.shard()
-    with serving(checkpoint.folder) as (variables, downloads):
-        report = json.loads(in_fresh_process(check_then_mend_the_cache, **variables).stdout)
-    assert report["layers"][0]["count"] == 14 and "headers" in report["unchecked"][0]
-    assert [count for file, count in downloads.items() if file.endswith(".safetensors")] == [2, 2]
+@pytest.mark.parametrize(("is_integrated", "free"), [(False, 1000), (True, 5000)])
+def test_a_gpu_that_shares_the_hosts_memory_may_use_the_page_cache(is_integrated, free, monkeypatch, tmp_path):
+    (tmp_path / "memory.stat").write_text("anon 2000\nfile 4000\n")
+    (tmp_path / "memory.max").write_text("7000\n")
+    monkeypatch.setattr(memory, "_CGROUP", tmp_path)
+    answers = {"mem_get_info": (1000, 9000), "memory_reserved": 0, "memory_allocated": 0}
+    for name, answer in {**answers, "get_device_properties": SimpleNamespace(is_integrated=is_integrated)}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda device, answer=answer: answer)
+    assert memory.free_bytes(torch.device("cuda", 0)) == free

@@ -136,7 +136,7 @@ def test_a_renaming_that_depends_on_the_order_of_the_keys():
     with torch.device("meta"):
         model = transformers.AutoModelForImageTextToText.from_config(transformers.AutoConfig.for_model("kimi_k25"))
     keys = [f"vision_tower.encoder.blocks.0.mlp.{name}.weight" for name in ("fc1", "fc0")]
-    names = names_in_model(model, keys, None)
+    names = names_in_model(model, keys, {})
     assert [names[key].split(".")[-2] for key in keys] == ["fc2", "fc1"]
 
 

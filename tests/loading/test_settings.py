@@ -7,6 +7,7 @@ import torch
 
 from compat_patches.checkpoints.dialects import DIALECTS
 from compat_patches.patches._shared.hub import source_for
+from compat_patches.patches.probes.tiny import tiny_model
 from compat_patches.patches.transformers.loading.found import find_packed
 from tests.writers import auto_round, compressed_tensors, gptq, hqq
 
@@ -75,14 +76,23 @@ def test_a_transform_that_is_already_in_the_weights_loads(tmp_path):
     ],
 )
 def test_what_is_not_integer_weights_alone_is_left_to_transformers(method, path, value, reason, tmp_path):
-    assert reason in find_packed(source_for(changed(tmp_path, method, path, value).folder, {}))
+    assert reason in find_packed(source_for(changed(tmp_path, method, path, value).folder, {})).reason
 
 
 @pytest.mark.parametrize("asked", [{"run_compressed": False}, {"dequantize": True}])
-def test_a_caller_who_asks_for_dense_weights_gets_transformers(asked, tmp_path):
-    make_with(compressed_tensors(), tmp_path, num_hidden_layers=1)
-    options = {"quantization_config": {"quant_method": "compressed-tensors", **asked}}
-    assert "dense weights" in find_packed(source_for(tmp_path, options))
+def test_a_caller_who_asks_for_dense_weights_gets_them(asked, tmp_path):
+    checkpoint = make_with(compressed_tensors(), tmp_path, "qwen2_moe", num_hidden_layers=1)
+    model = checkpoint.check(quantization_config={"quant_method": "compressed-tensors", **asked})
+    assert model.state_dict().keys() == tiny_model("qwen2_moe", num_hidden_layers=1).state_dict().keys()
+    assert all(parameter.requires_grad for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("writer", ["compressed-tensors", "hqq"])
+@pytest.mark.parametrize("stale", [gptq(8).settings, {"bits": 8, "group_size": 128, "desc_act": True}])
+def test_the_settings_file_of_another_method_is_passed_over(writer, stale, tmp_path):
+    checkpoint = make_with(WRITERS[writer], tmp_path, num_hidden_layers=1)
+    (tmp_path / "quantize_config.json").write_text(json.dumps(stale))
+    checkpoint.check()
 
 
 def test_files_that_contradict_each_other(tmp_path):

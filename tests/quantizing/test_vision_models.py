@@ -44,6 +44,13 @@ def test_quantize_save_and_load(library, build, tmp_path):
     assert_logits(logits(loaded.model), logits(model.model), "the loaded model")
 
 
+def test_a_moved_decoder_is_found_for_any_family(library):
+    family, model = sys.modules["awq.models.phi3_v"].Phi3VAWQForCausalLM, tiny_llava()
+    family.move_embed(model, "meta")
+    assert family.get_model_layers(model) is model.model.language_model.layers
+    assert model.get_input_embeddings().weight.is_meta
+
+
 def test_a_kernel_that_cannot_be_had_is_refused_by_name(library, tmp_path):
     write_llava_checkpoint(tmp_path)
     with pytest.raises(ValueError, match="use_exllama_v2 is not supported"):

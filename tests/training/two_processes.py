@@ -108,6 +108,10 @@ def fsdp(pair):
         model.merge_and_unload()
     model = sharded(pair.packed(torch_dtype="auto"))
     assert_saves_the_checkpoint(model, pair, "fsdp")
+    (taken := pair.folder / "taken").mkdir(exist_ok=True)
+    (taken / "model.safetensors").touch()
+    with pytest.raises(OSError, match="no part of a model"):  # in every process, though only the first one writes
+        model.save_pretrained(taken)
     tensors = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
     assert_saves_the_checkpoint(model, pair, "fsdp-given", state_dict=tensors)
 

@@ -21,6 +21,7 @@ _PATTERN_SIGN = re.compile(r"[*+?^$|\\(\[]")
 
 class AutoRoundScheme(GptqScheme):
     method = title = "auto-round"
+    library = "auto_round"
     rules_key = "extra_config"
     readable_packings = (*_WITH_OFFSET, *_WITHOUT_OFFSET, *_AS_AWQ)
 
@@ -53,6 +54,10 @@ class AutoRoundScheme(GptqScheme):
             return super().storage(layer, in_features, out_features, tensors)
         own = self._settings_of(layer, in_features)
         return Storage(AwqLayout(own["bits"], in_features, out_features, own["group_size"]))
+
+    @property
+    def _is_packing_declared(self) -> bool:
+        return True
 
     @property
     def _declared_offset(self) -> int:

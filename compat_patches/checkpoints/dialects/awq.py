@@ -12,7 +12,7 @@ from .scheme import LayerTensors
 
 
 class AwqScheme(QweightScheme):
-    method, title = "awq", "AWQ"
+    method, title, library = "awq", "AWQ", "awq"
     readable_packings = ("gemm", "exllama", "ipex")  # the last two repack as they load. On disk they are GEMM
 
     @staticmethod
@@ -32,6 +32,10 @@ class AwqScheme(QweightScheme):
     @property
     def writer(self) -> str:
         return super().writer or "AutoAWQ, or a tool that writes as it does"
+
+    @property
+    def preferred_files(self) -> list[str]:
+        return ["pytorch_model.bin"]
 
     def storage(self, layer: str, in_features: int, out_features: int, tensors: LayerTensors) -> Storage:
         own = self._settings_of(layer, in_features)

@@ -20,7 +20,7 @@ _FUSED_INTO_WEIGHTS = ("weight_input", "weight_output")  # as the location of a 
 
 _KNOWN = names(
     "quant_method config_groups format ignore kv_cache_scheme sparsity_config moe_sparsity_config transform_config",
-    "quantization_status global_compression_ratio version run_compressed",
+    "quantization_status global_compression_ratio version run_compressed dequantize",
 )
 _KNOWN_IN_GROUP = names("targets weights input_activations output_activations format")
 _KNOWN_OF_WEIGHTS = names(
@@ -33,6 +33,7 @@ Weights = Mapping[str, Any]  # a group's `weights`
 
 class CompressedTensorsScheme(Scheme):
     method = title = "compressed-tensors"
+    library, codes_name = "compressed_tensors", "weight_packed"
     tensor_names = CompressedTensorsStorage.tensor_names
 
     def out_of_scope(self) -> str | None:

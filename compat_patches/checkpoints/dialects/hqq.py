@@ -16,7 +16,8 @@ _KNOWN_OF_WEIGHTS = ("nbits", "group_size", "axis", "channel_wise", "view_as_flo
 
 
 class HqqScheme(Scheme):
-    method, title = "hqq", "HQQ"
+    method, title, library = "hqq", "HQQ", "hqq"
+    codes_name = "W_q"
     tensor_names = HqqStorage.tensor_names
 
     def faults(self) -> Iterator[str]:

@@ -9,18 +9,25 @@ from typing import Any, ClassVar
 
 from ...formats import GptqLayout
 from .known_settings import CHANGE_THE_ARITHMETIC, KNOWN
-from .scheme import Scheme, is_table
+from .scheme import LayerTensors, Scheme, is_table
 
 _UNQUANTIZED = (16, 32)  # as a layer's `bits`
 
 
 class QweightScheme(Scheme):
     tensor_names = GptqLayout.tensor_names
+    codes_name = "qweight"
     rules_key: ClassVar[str] = "dynamic"  # the setting that holds the rules
     readable_packings: ClassVar[tuple[str, ...]]
 
     def __init__(self, values: Mapping[str, Any], file_of: Mapping[str, str] | None = None) -> None:
         super().__init__({"bits": 4, "group_size": 128, **values}, file_of)
+
+    @classmethod
+    def is_packed_layer(cls, tensors: LayerTensors) -> bool:
+        """auto-gptq's Marlin layers call their codes and scales B and s."""
+        is_marlin = "B" in tensors and "s" in tensors and not tensors["B"].is_floating_point()
+        return is_marlin or super().is_packed_layer(tensors)
 
     @property
     def supported_bits(self) -> tuple[int, ...]:
@@ -52,7 +59,7 @@ class QweightScheme(Scheme):
 
     @property
     def base_names(self) -> list[str]:
-        return list(filter(None, [self.values.get("model_file_base_name")]))
+        return [str(name)] if (name := self.values.get("model_file_base_name")) else []
 
     def _rule_for(self, layer: str) -> Mapping[str, Any]:
         """GPTQModel takes the first pattern that matches."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -24,6 +24,8 @@ class Scheme(ABC):
     method: ClassVar[str]  # the `quant_method`
     title: ClassVar[str]
     tensor_names: ClassVar[Mapping[str, str]]  # a field of `PackedWeight` -> what these checkpoints call it
+    codes_name: ClassVar[str]  # what they call the tensor that holds the codes
+    library: ClassVar[str]  # the module that wrote them, and that transformers' own loader needs
 
     def __init__(self, values: Mapping[str, Any], file_of: Mapping[str, str] | None = None) -> None:
         """`file_of` names the file of each setting that does not come from config.json."""
@@ -34,6 +36,11 @@ class Scheme(ABC):
     def recognises(values: Mapping[str, Any]) -> bool:
         """For the oldest files, which do not name their method."""
         return False
+
+    @classmethod
+    def is_packed_layer(cls, tensors: LayerTensors) -> bool:
+        """Words of codes are integers: a dense model is free to give a tensor of floats the same name."""
+        return cls.codes_name in tensors and not tensors[cls.codes_name].is_floating_point()
 
     def out_of_scope(self) -> str | None:
         """Why this is no model of packed integer weights and float activations. It is then not ours to judge."""
@@ -85,6 +92,15 @@ class Scheme(ABC):
     def base_names(self) -> list[str]:
         """What the tool may have called the weights' file, if not by transformers' names."""
         return []
+
+    @property
+    def preferred_files(self) -> list[str]:
+        """The weights' files that the method's own library would load before those of transformers' names."""
+        return []
+
+    def is_complete(self, layers: Iterable[tuple[str, LayerTensors]]) -> bool:
+        """Whether no other settings file could change how these layers are read, without contradicting a tensor."""
+        return True
 
     def _fault(self, path: str, value: object, complaint: str) -> str:
         """`path` leads to the setting through any that it is nested in, with dots between."""

@@ -2,71 +2,130 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from compat_patches.checkpoints.checks import refuse
 from compat_patches.checkpoints.dialects import Scheme
-from compat_patches.checkpoints.files import Checkpoint, Source, open_checkpoint
-from compat_patches.checkpoints.settings import declared_in, method_of, nested_in, read_scheme
+from compat_patches.checkpoints.files import Checkpoint, Reader, open_checkpoint, read_file, shards_in, weight_files
+from compat_patches.checkpoints.limits import read_json
+from compat_patches.checkpoints.patterns import faults_of_patterns
+from compat_patches.checkpoints.settings import declared_in, method_of, nested_in, read_scheme, values_of
+from compat_patches.checkpoints.source import CONFIG, Source
 from compat_patches.checkpoints.values import faults_in_values
 
+from ..._shared.hub import base_model, source_for
 from .upstream import asks_for_upstream
 
 
-class Found(NamedTuple):
-    """A checkpoint of one of our dialects."""
+class NotOurs(NamedTuple):
+    """A checkpoint that is dense, or that only transformers' own loader may read."""
+
+    reason: str
+    source: Source
+    settings: Mapping[str, Any] = {}
+    is_certain: bool = True  # False if the Hub was not asked for settings in files of their own
+
+
+@dataclass(frozen=True)
+class Found:
+    """A checkpoint of one of our dialects. Its weights are not fetched before `checkpoint` is read."""
 
     source: Source
     declared: dict[str, Any]  # the settings that transformers sees in the model's config
     requested: dict[str, Any]  # the caller's `quantization_config`
     scheme: Scheme
     contradictions: list[str]
-    checkpoint: Checkpoint
+    entry: str | None  # the weights' file, if the config or the caller names it
+    read: Reader
 
-    def faults(self) -> Iterator[str]:
-        """Why no loader may take it. The values can only be judged by sound settings."""
-        of_settings = [*self.contradictions, *self.scheme.faults()]
-        yield from of_settings
-        if not of_settings and not self.scheme.unsupported():
-            yield from faults_in_values(self.checkpoint, self.scheme)
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        checkpoint = open_checkpoint(self.source, self.scheme.base_names, self.entry, self.read)
+        with suppress(OSError, ValueError):  # the caller has brought a config
+            checkpoint = replace(checkpoint, config=self.source.read_json(CONFIG))
+        return checkpoint
+
+    def faults_of_settings(self) -> list[str]:
+        """The patterns come first, since the dialect compiles them."""
+        return [*self.contradictions, *(list(faults_of_patterns(self.scheme.values, ())) or self.scheme.faults())]
+
+    def require_readable(self) -> None:
+        """Fetches the weights. Raises if a pattern is too slow, or if a settings file is out of reach and matters."""
+        doubt, checkpoint = self.source.failure, self.checkpoint
+        refuse(*faults_of_patterns(self.scheme.values, {key.rpartition(".")[0] for key in checkpoint.tensors}))
+        if doubt and not self.scheme.is_complete(map(self._with_values, checkpoint.packed_layers)):
+            raise doubt
+
+    def faults_of_values(self) -> list[str]:
+        return [] if self.scheme.unsupported() else list(faults_in_values(self.checkpoint, self.scheme))
+
+    def _with_values(self, layer: str) -> tuple[str, dict[str, Any]]:
+        names = self.checkpoint.packed_layers[layer]
+        return layer, dict(zip(names, self.checkpoint.read(f"{layer}.{name}" for name in names).values()))
 
 
-def find_packed(source: Source) -> Found | str:
-    """Or why the checkpoint is none of our business. Whatever is wrong with such a one, transformers will say."""
-    options = source.options
-    config, request = options.get("config"), options.get("quantization_config")
-    if options.get("gguf_file"):
-        return "it is a GGUF file"
+def find_packed(source: Source, read: Reader = read_file, may_guess: bool = False) -> Found | NotOurs:
+    """`may_guess` that a model on the Hub is dense if its config says so, which spares a dense load two requests."""
+    config, request = source.options.get("config"), source.options.get("quantization_config")
+    if source.options.get("gguf_file"):
+        return NotOurs("it is a GGUF file", source)
     try:
         if not hasattr(config, "to_dict"):  # the Auto classes have read it, and followed an adapter to its model
-            source = source.base_model()
-            config = (source.renamed(config) if config else source).read_json("config.json")
+            source = base_model(source)
+            config = _read_config(source, config)
         declared, requested = declared_in(config), declared_in({"quantization_config": request})
         settings = declared or nested_in(config)
-    except (OSError, AttributeError):
-        return "its config cannot be read"
+    except (OSError, ValueError, AttributeError):  # whatever is wrong with it, transformers will say
+        return NotOurs("its config cannot be read", source, is_certain=source.failure is None)
+    if may_guess and source.is_remote and not settings and not requested:
+        return NotOurs("it is not quantized", source, is_certain=False)
 
+    entry = values_of(config).get("transformers_weights")
+    if os.path.isfile(path := Path(source.name or "")):
+        source, entry = source_for(path.parent, source.options), path.name
     # Settings elsewhere may have been left with a dense model, so only the tensors can tell.
     try:
-        read = read_scheme(source, settings)
-    except OSError:
-        if declared or _packed_checkpoint(source, []):
+        scheme, contradictions = read_scheme(source, settings) or (None, [])
+    except (OSError, ValueError):
+        if declared or _has_packed_layers(lambda: open_checkpoint(source, (), entry, read)):
             raise
-        read = None
-    if read is None:
-        return f"its method is {method_of(settings)}" if settings else "it is not quantized"
-    scheme, contradictions = read
-    if reason := scheme.out_of_scope() or asks_for_upstream(scheme, declared, request):
-        return reason
-    checkpoint = (open_checkpoint if declared else _packed_checkpoint)(source, scheme.base_names)
-    if checkpoint is None:
-        return "it is not quantized"
-    return Found(source, declared, requested, scheme, contradictions, checkpoint)
+        scheme, contradictions = None, []
+    if entry is not None and (settings or scheme):
+        source.require_inside(entry, "transformers_weights")
+    if scheme is None:
+        reason = f"its method is {method_of(settings)}" if settings else "it is not quantized"
+        return _not_ours(reason, source, settings, entry)
+    if why := scheme.out_of_scope() or asks_for_upstream(scheme, declared, request):
+        return _not_ours(why, source, settings, entry)
+    found = Found(source, declared, requested, scheme, contradictions, entry, read)
+    is_packed = declared or _has_packed_layers(lambda: found.checkpoint)
+    return found if is_packed else NotOurs("it is not quantized", source)
 
 
-def _packed_checkpoint(source: Source, base_names: list[str]) -> Checkpoint | None:
+def _read_config(source: Source, name: Any) -> dict[str, Any]:
+    """`name` is the caller's `config`: a file, a folder, a name on the Hub, or None."""
+    if name is not None and os.path.isfile(name):
+        return read_json(Path(name))
+    return (source_for(name, source.options) if name else source).read_json(CONFIG)
+
+
+def _not_ours(reason: str, source: Source, settings: Mapping[str, Any], entry: str | None) -> NotOurs:
+    """transformers 4 follows the names in a folder's index wherever they lead. The Hub's client does not."""
+    if settings and not source.is_remote:
+        entry = entry or next(filter(source.find, weight_files(source, [])), "")
+        if entry.endswith(".json") and source.find(entry):
+            shards_in(source, entry)
+    return NotOurs(reason, source, settings)
+
+
+def _has_packed_layers(open_it: Callable[[], Checkpoint]) -> bool:
     try:
-        checkpoint = open_checkpoint(source, base_names)
+        return bool(open_it().packed_layers)
     except OSError:
-        return None
-    return checkpoint if checkpoint.packed_layers else None
+        return False

@@ -1,32 +1,46 @@
-"""A source on the Hub whose tensors have shapes and types but no values, so that no weights are downloaded."""
+"""Reads a checkpoint on the Hub without its weights: the tensors have shapes and types, but no values."""
 
 from __future__ import annotations
 
 import huggingface_hub
-import torch
-from huggingface_hub import constants, errors
-from safetensors.torch import _TYPES
-from torch import Tensor
 
-from compat_patches.checkpoints.files import Source
+from compat_patches.checkpoints.files import Checkpoint, read_file
+from compat_patches.checkpoints.source import Source
+from compat_patches.checkpoints.tensor_files import read_header
+
+from ..._shared.hub import HubSource, hub_utils
+
+_TIMEOUT_S = 10
 
 
 class NoHeader(Exception):
     """The tensors cannot be listed without a download."""
 
 
-class HeadersOnly(Source):
-    def read_tensors(self, file: str) -> dict[str, Tensor] | None:
-        if constants.HF_HUB_OFFLINE:  # only the cache is there to read
-            return super().read_tensors(file)
-        name, revision = str(self.name), self.options.get("revision")
-        if not huggingface_hub.file_exists(name, file, revision=revision):
-            return None
-        if not file.endswith(".safetensors"):
-            raise NoHeader(f"{file} is a pickle, which has no header")
+def read_header_only(source: Source, file: str) -> Checkpoint | None:
+    """A file that is on this machine is read as a load would read it."""
+    if not isinstance(source, HubSource) or source.is_offline or source.failure or source.cached(file):
+        return read_file(source, file)
+    url = huggingface_hub.hf_hub_url(source.name, file, revision=source.revision)
+    try:
+        size = huggingface_hub.get_hf_file_metadata(url, timeout=_TIMEOUT_S).size or 0
+    except hub_utils.EntryNotFoundError:
+        return None
+    except Exception as error:
+        raise source.unreachable(file, error) from error
+    if not file.endswith(".safetensors"):
+        raise NoHeader(f"{file} is a pickle, which has no header")
+    position = 0
+
+    def read(count: int) -> bytes:
+        nonlocal position
+        headers = {**hub_utils.build_hf_headers(), "Range": f"bytes={position}-{position + count - 1}"}
         try:
-            header = huggingface_hub.parse_safetensors_file_metadata(name, file, revision=revision)
-        except errors.SafetensorsParsingError as error:
-            raise OSError(f"Cannot read {file} of {name}, which may be truncated or damaged: {error}") from None
-        tensors = header.tensors.items()
-        return {key: torch.empty(info.shape, dtype=_TYPES[info.dtype], device="meta") for key, info in tensors}
+            response = hub_utils.get_session().get(url, headers=headers, timeout=_TIMEOUT_S)
+            hub_utils.hf_raise_for_status(response)
+        except Exception as error:
+            raise source.unreachable(file, error) from error
+        position += count
+        return bytes(response.content[:count])
+
+    return Checkpoint(file, read_header(read, size, f"{file} of {source.name}"))

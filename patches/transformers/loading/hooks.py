@@ -7,13 +7,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from transformers.quantizers import auto
+from transformers.quantizers import auto, base
 
-from compat_patches.checkpoints.saving import model_before_killed_save
 from compat_patches.editor import Editor, Function
 
 from ..._shared.scoped import bound
@@ -32,6 +30,8 @@ def install(module: ModuleType, editor: Editor) -> None:
     editor.wrap("PreTrainedModel.save_pretrained", saving_safely, ("self", "save_directory"))
     editor.wrap("_add_variant", _naming_the_weights, ("weights_name",))
 
+    editor.of(base).wrap("HfQuantizer.preprocess_model", _watching_quantizer, ("self", "model"))
+
     choice = editor.of(auto)
     choice.wrap("AutoHfQuantizer.from_config", _asking_our_quantizer(lambda ours: ours))
     choice.wrap(
@@ -44,8 +44,6 @@ def install(module: ModuleType, editor: Editor) -> None:
 def _choosing_a_route(original: Function) -> Function:
     def from_pretrained(cls: type, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
         name = pretrained_model_name_or_path
-        if name is not None and (kept := model_before_killed_save(Path(name, options.get("subfolder") or ""))):
-            name, options = str(kept), {**options, "subfolder": ""}
         return route(functools.partial(original, cls, name, *args), name, options)
 
     return from_pretrained
@@ -58,6 +56,15 @@ def _watching_weights(original: Function) -> Function:
         return attempt.load_weights(original, bound(original, *args, **kwargs))
 
     return load_pretrained_model
+
+
+def _watching_quantizer(original: Function) -> Function:
+    def preprocess_model(self: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        if (attempt := current_attempt.get()) is not None:
+            attempt.before_quantizer(model)
+        return original(self, model, *args, **kwargs)
+
+    return preprocess_model
 
 
 def _naming_the_weights(original: Function) -> Function:

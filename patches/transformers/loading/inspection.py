@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import os
+import logging
+import warnings
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,17 +16,22 @@ from transformers.quantizers.auto import AutoHfQuantizer
 
 import compat_patches
 from compat_patches.checkpoints.build import PackedLayer
-from compat_patches.checkpoints.checks import faults_of_dense_load, faults_of_gaps
-from compat_patches.checkpoints.files import Checkpoint, Source, open_checkpoint
+from compat_patches.checkpoints.checks import faults_of_gaps, refuse
+from compat_patches.checkpoints.dropped import Load, faults_of_dense_load, faults_of_scales
+from compat_patches.checkpoints.files import Checkpoint, open_checkpoint
+from compat_patches.checkpoints.limits import faults_of_counts
+from compat_patches.checkpoints.patterns import faults_of_patterns
 from compat_patches.checkpoints.settings import declared_in, method_of
+from compat_patches.checkpoints.source import ADAPTER_CONFIG, CONFIG, Source, Unreachable
 from compat_patches.engine.settings import active
 from compat_patches.kernels import WeightSpec, describe_back_end, triton
+from compat_patches.passes.memory import free_bytes
 from compat_patches.record import APPLIED
 
-from ..._shared.hub import source_for
-from .found import Found, find_packed
-from .headers import HeadersOnly, NoHeader
-from .names import unfilled
+from ..._shared.hub import HubSource, base_model, require_base_in_reach, source_for
+from .found import Found, NotOurs, find_packed
+from .headers import NoHeader, read_header_only
+from .names import names_in_model, unfilled
 from .release import release
 from .route import faults_of_route, why_not_upstream
 from .skeleton import make_skeleton
@@ -51,71 +58,103 @@ class Inspection:
 
 
 def inspect_model(name: str, revision: str | None, trust_remote_code: bool) -> Inspection:
-    result = Inspection(name, gpus=list(map(_gpu, range(torch.cuda.device_count()))))
-    source = source_for(name, {"revision": revision, "trust_remote_code": trust_remote_code})
-    if not os.path.isdir(name):
-        source = HeadersOnly(**vars(source))
+    result = Inspection(name)
     try:
-        _require_config(source)
-        _inspect(source.base_model(), result)
+        result.gpus = list(map(_gpu, range(torch.cuda.device_count())))
+    except (RuntimeError, AssertionError) as error:  # the driver counts cards that this torch cannot use
+        result.unchecked.append(f"the GPUs, since CUDA cannot start: {_one_line(error)}")
+    try:
+        with _quiet():
+            source = source_for(name, {"revision": revision, "trust_remote_code": trust_remote_code})
+            _require_config(source)
+            base = base_model(source)
+            require_base_in_reach(name, base.name)
+            _require_config(base)
+            refuse(*faults_of_counts(base.read_json(CONFIG)))
+            _inspect(base, result)
     except Exception as error:  # a load would stop at it too
         result.faults.append(_one_line(error))
     result.faults = list(dict.fromkeys(result.faults))
     return result
 
 
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """transformers' warnings quote the config as it is, control characters and all."""
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
 def _require_config(source: Source) -> None:
     try:
-        config = source.find("config.json") or source.find("adapter_config.json")
-    except (OSError, ValueError) as error:
-        raise OSError(f"{source.name} is not a folder, and cannot be had from the Hub: {error}") from None
+        config = source.find(CONFIG) or source.find(ADAPTER_CONFIG)
+    except Unreachable as error:
+        raise OSError(f"{source.name} is not a folder. {error}") from None
     if config is None:
         raise OSError(f"{source.name} has no config.json.")
 
 
 def _inspect(source: Source, result: Inspection) -> None:
     try:
-        found = find_packed(source)
-        checkpoint = open_checkpoint(source, []) if isinstance(found, str) else found.checkpoint
+        found = find_packed(source, read_header_only)
+        if isinstance(found, Found):
+            checkpoint = found.checkpoint
+        else:
+            entry = source.read_json(CONFIG).get("transformers_weights")
+            checkpoint = open_checkpoint(source, [], entry, read_header_only)
     except (OSError, NoHeader) as error:  # the settings can still be judged
         (result.unchecked if isinstance(error, NoHeader) else result.faults).append(_one_line(error))
-        found, checkpoint = (
-            find_packed(replace(source, options={**source.options, "state_dict": {}})),
-            Checkpoint("", {}),
-        )
+        source.options = {**source.options, "state_dict": {}}
+        found, checkpoint = find_packed(source), Checkpoint("", {})
     if checkpoint.tensors:
         result.weight_bytes = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
-    if any(tensor.is_meta for tensor in checkpoint.tensors.values()):
+    if any(tensor.is_meta and key not in checkpoint.unread for key, tensor in checkpoint.tensors.items()):
         result.unchecked.append("the values of the tensors, since only their headers were read")
 
     status = next(status for status in compat_patches.status() if status.id == _PATCH)
-    if isinstance(found, str) or status.state != APPLIED:
-        reason = found if isinstance(found, str) else f"{_PATCH} is {status.state}: {status.reason}"
-        _inspect_for_upstream(source, checkpoint, reason, result)
+    if isinstance(found, NotOurs):
+        _inspect_for_upstream(source, checkpoint, found.reason, result)
+    elif status.state != APPLIED:
+        _inspect_for_upstream(source, checkpoint, f"{_PATCH} is {status.state}: {status.reason}", result)
     else:
         _inspect_packed(found, result)
 
 
 def _inspect_for_upstream(source: Source, checkpoint: Checkpoint, reason: str, result: Inspection) -> None:
     """For a model that our loader leaves alone."""
-    settings = declared_in(source.read_json("config.json"))
-    result.format, result.loader, result.loader_reason = method_of(settings) or "dense", _UPSTREAM, reason
-    if settings:
+    settings = declared_in(source.read_json(CONFIG))
+    method = method_of(settings)
+    result.format, result.loader, result.loader_reason = method or "dense", _UPSTREAM, reason
+    refuse(*faults_of_patterns(settings, {key.rpartition(".")[0] for key in checkpoint.tensors}))
+    # From 4.49, transformers loads a model as dense if it does not know the method.
+    is_known = getattr(AutoHfQuantizer, "supports_quant_method", lambda settings: True)
+    if settings and is_known(settings):
         result.unchecked.append("whether the tensors fit the model, which is for transformers' loader to say")
         quantizer: Any = AutoHfQuantizer.from_config(_config(source).quantization_config, pre_quantized=True)
         quantizer.validate_environment(device_map=None, torch_dtype=None, dtype=None, weights_only=True)
     else:
         model = _empty_model(source)
-        result.faults += faults_of_dense_load(model, unfilled(model, checkpoint.tensors), checkpoint.tensors)
+        names, held = names_in_model(model, checkpoint.tensors, {}), model.state_dict()
+        unexpected = [key for key, name in names.items() if name not in held]
+        load = Load(model, unfilled(model, set(names.values())), unexpected, method, has_quantizer=False)
+        result.faults += [*faults_of_dense_load(load), *faults_of_scales(load, checkpoint, names)]
 
 
 def _inspect_packed(found: Found, result: Inspection) -> None:
     scheme, checkpoint = found.scheme, found.checkpoint
     result.format, result.writer = f"{scheme.title} ({scheme.packing})", scheme.writer
-    result.faults += found.faults()
-    if any(scheme.faults()):
+    result.faults += (of_settings := found.faults_of_settings())
+    if of_settings != found.contradictions:
         result.unchecked.append("the tensors, which can only be judged by sound settings")
         return
+    if checkpoint.tensors:
+        found.require_readable()
+        result.faults += [] if of_settings else found.faults_of_values()
     reason = why_not_upstream(found)
     result.loader = _OURS if reason else _UPSTREAM
     result.loader_reason = f"transformers' loader is passed over: {reason}" if reason else _UPSTREAM_GOES_FIRST
@@ -129,7 +168,7 @@ def _inspect_packed(found: Found, result: Inspection) -> None:
         return
 
     model = _empty_model(found.source)
-    names, layers, faults = make_skeleton(model, checkpoint, scheme, None)
+    names, layers, faults = make_skeleton(model, checkpoint, scheme, {})
     packed = {f"{name.rpartition('.')[0]}.weight" for key, name in names.items() if _is_packed(key, checkpoint)}
     gaps = unfilled(model, {*names.values(), *packed, *release.merged_names(model, names.values())})
     result.faults += [*faults, *faults_of_gaps(gaps)]
@@ -162,7 +201,9 @@ def _our_kernels(layers: Iterable[PackedLayer], scales: str) -> list[str]:
 
 
 def _config(source: Source) -> Any:
-    options = {key: source.options[key] for key in ("revision", "trust_remote_code")}
+    options = {"trust_remote_code": source.options["trust_remote_code"]}
+    if isinstance(source, HubSource):
+        options.update(revision=source.revision, local_files_only=source.is_offline or bool(source.failure))
     return transformers.AutoConfig.from_pretrained(str(source.name), **options)
 
 
@@ -179,7 +220,7 @@ def _empty_model(source: Source) -> Any:
 
 
 def _gpu(index: int) -> dict[str, Any]:
-    free, total = torch.cuda.mem_get_info(index)
+    free, total = free_bytes(torch.device("cuda", index)), torch.cuda.mem_get_info(index)[1]
     return {"name": torch.cuda.get_device_name(index), "free_bytes": free, "total_bytes": total}
 
 

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +19,7 @@ from compat_patches.editor import Function
 from compat_patches.engine.versions import is_at_least
 
 from ..base_quantizer import BaseQuantizer
-from .parallel import fill_shares
+from .parallel import Placed, fill_shares
 from .release import release
 from .skeleton import has_packed_experts, make_skeleton
 
@@ -54,12 +57,12 @@ class PackedQuantizer(BaseQuantizer):
 
     _may_compile = True
 
-    def __init__(self, scheme: Scheme, checkpoint: Checkpoint, key_mapping: dict[str, str] | None) -> None:
+    def __init__(self, scheme: Scheme, checkpoint: Checkpoint, options: Mapping[str, Any]) -> None:
         # save_pretrained gives the weights' file transformers' name, which auto-gptq tries where none is set.
         renamed = dict.fromkeys({"model_file_base_name"} & scheme.values.keys())
         super().__init__(PackedConfig(**{**scheme.values, **renamed}), pre_quantized=True)
         self.entry, self._method = checkpoint.entry, self.quantization_config.quant_method
-        self._scheme, self._checkpoint, self._key_mapping = scheme, checkpoint, key_mapping
+        self._scheme, self._checkpoint, self._options = scheme, checkpoint, options
 
     @property
     def is_compileable(self) -> bool:
@@ -77,7 +80,7 @@ class PackedQuantizer(BaseQuantizer):
         has_experts = has_packed_experts(self._checkpoint)
         self._may_compile = is_at_least("transformers", "4.56") or not (has_experts or is_hybrid)
         with torch._C.DisableTorchFunction():  # transformers' default device is a mode, which slows every call
-            self._skeleton = make_skeleton(model, self._checkpoint, self._scheme, self._key_mapping)
+            self._skeleton = make_skeleton(model, self._checkpoint, self._scheme, self._options)
         refuse(*self._skeleton.faults)
         self._planned_dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
 
@@ -92,7 +95,8 @@ class PackedQuantizer(BaseQuantizer):
         with release.leaving_out([layer for layer, _ in ours], call):
             returned = load(*call.args, **call.kwargs)
         outcome = release.read_outcome(returned)
-        fill(fill_shares(model, ours, outcome.missing))
+        for batch in _with_values(ours, self._checkpoint):
+            fill(fill_shares(model, batch, outcome.missing))
         for bias in (layer.module.bias for layer in layers if "bias" in layer.tensors):
             vars(bias)["_is_hf_initialized"] = True  # or its parent may give it random values, as Falcon-Mamba's does
 
@@ -103,7 +107,7 @@ class PackedQuantizer(BaseQuantizer):
                 outcome.on_disk[name].pop("dtype", None)  # or it would be cast to the model's, packed words too
         release.correct_dtypes(model, others, self._planned_dtypes, outcome)
         _tie_to_head(model, outcome.on_disk)
-        del self._scheme, self._checkpoint, self._skeleton, self._planned_dtypes
+        del self._scheme, self._checkpoint, self._options, self._skeleton, self._planned_dtypes
         return returned
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
@@ -112,6 +116,20 @@ class PackedQuantizer(BaseQuantizer):
         if any(parameter.is_meta for parameter in model.parameters()):
             vars(model.config).pop("_is_quantized", None)
         return model
+
+
+def _with_values(layers: Sequence[Placed], checkpoint: Checkpoint) -> Iterator[Sequence[Placed]]:
+    """Where the files are not mapped, their codes are read for one decoder layer at a time."""
+    if not checkpoint.unread:
+        yield layers
+        return
+    for _, group in itertools.groupby(layers, lambda placed: re.split(r"(?<=\d)\.", placed[0].key)[0]):
+        batch = list(group)
+        read = checkpoint.read(checkpoint.unread.keys() & {f"{x.key}.{name}" for x, _ in batch for name in x.tensors})
+        yield [
+            (x._replace(tensors={name: read.get(f"{x.key}.{name}", held) for name, held in x.tensors.items()}), place)
+            for x, place in batch
+        ]
 
 
 def _device_of(name: str, device_map: dict[str, Any]) -> Any:

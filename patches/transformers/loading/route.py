@@ -1,44 +1,66 @@
 """Chooses the loader for one call of `from_pretrained`, from the settings and the tensors.
 
-A dense model, and a method that is not ours, go to transformers untouched. So does an AWQ or GPTQ checkpoint that its
-own loader is expected to read, since a compiled extension may then run it. Every other one goes to our loader.
+A dense model, and a method that is not ours, go to transformers, and the result is checked. So does an AWQ or GPTQ
+checkpoint that its own loader is expected to read, since a compiled extension may then run it. Ours takes the rest.
 """
 
 from __future__ import annotations
 
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 
-from compat_patches.checkpoints.checks import refuse
+from compat_patches.checkpoints.checks import refusals_of, refuse
 from compat_patches.checkpoints.dialects import DIALECTS
 from compat_patches.checkpoints.settings import method_of
+from compat_patches.checkpoints.source import CONFIG, Source
 from compat_patches.editor import Function
 from compat_patches.engine.messages import latest_note, note, summary_of
 from compat_patches.engine.settings import active
 
-from ..._shared.hub import source_for
+from ..._shared.export import dequantize_model
+from ..._shared.hub import HubSource, require_base_in_reach, source_for
 from .attempt import Attempt, PackedAttempt
-from .found import Found, find_packed
+from .found import Found, NotOurs, find_packed
 from .parallel import parallel_obstacle, parallel_option
 from .quantizer import PackedQuantizer
-from .upstream import DRAWBACKS, misreading, missing_requirement
+from .upstream import GOES_FIRST, asks_for_dense, drawback, misreading, missing_requirement
+
+
+class _IsPacked(Exception):
+    """Stops a load that took the model to be dense."""
 
 
 def route(load: Function, name: Any, options: dict[str, Any]) -> Any:
     """`load(**options)` is transformers' `from_pretrained` for this name."""
-    found = find_packed(source_for(name, options))
-    if isinstance(found, str):
-        return Attempt(options).run(load)
-    try:
-        refuse(*found.faults())
-        return _load_packed(load, found, _after_downloading(found, options))
-    except ValueError as error:
-        error.args = (f"Cannot load {found.source.name}: {error}",)
-        raise
+    source = source_for(name, options)
+    with refusals_of(name):
+        found = find_packed(source, may_guess=True)
+    if isinstance(found, NotOurs) and not found.settings:
+        dense_options = {**options, **_same_commit(source, found.source, must_bind=False)}
+        if found.is_certain:
+            return Attempt(dense_options, {}).run(load)
+        source = source_for(name, options) if source.failure else source
+        loaded, packed = _load_if_dense(load, source, dense_options, has_failed=found.source.failure is not None)
+        if packed is None:
+            return loaded
+        found = packed
+
+    adapter = (options.get("adapter_kwargs") or {}).get("_adapter_model_path")
+    with refusals_of(found.source.name):
+        require_base_in_reach(adapter or name, found.source.name)
+        if isinstance(found, Found):
+            refuse(*found.faults_of_settings())
+            found.require_readable()
+            refuse(*found.faults_of_values())
+            options = {**options, **_same_commit(source, found.source, must_bind=not adapter)}
+            return _load_packed(load, found, _after_downloading(found, options))
+        with suppress(OSError):
+            found.source.find(CONFIG)  # which settles the commit
+    return Attempt({**options, **_same_commit(source, found.source, must_bind=not adapter)}, found.settings).run(load)
 
 
 def why_not_upstream(found: Found) -> str | None:
@@ -46,11 +68,13 @@ def why_not_upstream(found: Found) -> str | None:
     scheme = found.scheme
     if obstacle_to_ours(found):
         return missing_requirement(scheme.method)
+    if _is_to_be_dense(found):
+        return "quantization_config asks for dense weights, and it may leave experts random"
     if option := parallel_option(found.source.options):
-        return f"it would not divide the packed layers as {option} asks"
+        return f"it would not shard the packed layers as {option} asks"
     if active.kernels == "triton":
         return "COMPAT_PATCHES_KERNELS asks for our kernels"
-    known = DRAWBACKS.get(scheme.method) or missing_requirement(scheme.method)
+    known = drawback(scheme.method) or missing_requirement(scheme.method)
     return known or misreading(scheme, found.declared, found.checkpoint)
 
 
@@ -76,27 +100,68 @@ def describe_routes() -> str:
         if (reason := missing_requirement(method))
         else f"{dialect.title} goes to transformers' loader, and to ours if that does not fit the checkpoint"
         for method, dialect in DIALECTS.items()
-        if method not in DRAWBACKS
+        if method in GOES_FIRST
     ]
-    always = ", ".join(DIALECTS[method].title for method in DRAWBACKS)
+    always = ", ".join(dialect.title for method, dialect in DIALECTS.items() if method not in GOES_FIRST)
     return "; ".join(filter(None, [*routes, f"{always} go to our loader", latest_note("loader")]))
+
+
+def _same_commit(named: Source, read: Source, must_bind: bool) -> dict[str, Any]:
+    """An adapter and its base have a commit each, and transformers takes one `revision` for both."""
+    return named.same_commit(must_bind) if isinstance(named, HubSource) and read is named else {}
+
+
+def _load_if_dense(
+    load: Function, source: Source, options: dict[str, Any], has_failed: bool
+) -> tuple[Any, Found | None]:
+    """For a model on the Hub whose config names no method. Gives the dense model, or else the packed checkpoint.
+
+    The Hub is asked for settings in other files only if the weights hold codes, or have none of the usual names.
+    """
+    looked: list[Found | NotOurs] = []
+
+    def look_closer() -> Found | None:
+        with refusals_of(source.name):
+            looked[:] = looked or [find_packed(source)]
+        return looked[0] if isinstance(looked[0], Found) else None
+
+    def stop_if_packed() -> None:
+        if look_closer():
+            raise _IsPacked
+
+    try:
+        return Attempt(options, {}, stop_if_packed).run(load), None
+    except (_IsPacked, OSError, ValueError) as error:
+        has_codes = bool(looked)
+        if not has_codes and has_failed:
+            raise
+        if (found := look_closer()) is not None:
+            return None, found
+        if source.failure and (has_codes or (isinstance(error, OSError) and not getattr(source, "is_offline", False))):
+            raise source.failure from error
+        raise
+
+
+def _is_to_be_dense(found: Found) -> bool:
+    return asks_for_dense(found.declared, found.source.options.get("quantization_config"))
 
 
 def _after_downloading(found: Found, options: dict[str, Any]) -> dict[str, Any]:
     """`force_download` has been obeyed for the weights, which transformers would fetch once more."""
     if not options.get("force_download"):
         return options
-    found.source.find("generation_config.json")
+    with suppress(OSError):  # transformers does without it too
+        found.source.find("generation_config.json")
     return {**options, "force_download": False}
 
 
 def _load_packed(load: Function, found: Found, options: dict[str, Any]) -> Any:
     reason = why_not_upstream(found)
-    if reason is None and found.scheme.method in DRAWBACKS:  # their layers' tensors are not those of the file
-        return Attempt(options).run(load)
+    if reason is None and found.scheme.method not in GOES_FIRST:  # their layers' tensors are not those of the file
+        return Attempt(options, found.scheme.values).run(load)
     if reason is None:
         try:
-            loaded = PackedAttempt(options, found.checkpoint).run(load)
+            loaded = PackedAttempt(options, found.scheme.values, found.checkpoint).run(load)
         except Exception as error:  # the last resort: upstream has more ways to fail than can be foreseen
             if isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError)) or _names_an_option(error, options):
                 raise
@@ -105,7 +170,21 @@ def _load_packed(load: Function, found: Found, options: dict[str, Any]) -> Any:
             note("loader", f"transformers' loader read {found.source.name}")
             return loaded
         gc.collect()  # the model that it had begun
-    return _load_with_ours(load, found, options, reason)
+    return (_load_dense if _is_to_be_dense(found) else _load_with_ours)(load, found, options, reason)
+
+
+def _load_dense(load: Function, found: Found, options: dict[str, Any], reason: str) -> Any:
+    loaded = _load_with_ours(load, found, options, reason)
+    try:
+        dequantize_model(loaded[0] if isinstance(loaded, tuple) else loaded)
+    except (ValueError, MemoryError):  # it is offloaded or sharded, or would have to be. transformers plans for that
+        if missing_requirement(found.scheme.method):
+            raise
+    else:
+        return loaded
+    del loaded
+    gc.collect()
+    return Attempt(options, found.scheme.values).run(load)
 
 
 def _names_an_option(error: Exception, options: dict[str, Any]) -> bool:
@@ -114,12 +193,12 @@ def _names_an_option(error: Exception, options: dict[str, Any]) -> bool:
 
 def _load_with_ours(load: Function, found: Found, options: dict[str, Any], reason: str) -> Any:
     refuse(*faults_of_route(found, reason))
-    quantizer = PackedQuantizer(found.scheme, found.checkpoint, options.get("key_mapping"))
+    quantizer = PackedQuantizer(found.scheme, found.checkpoint, options)
     # Packed tensors are buffers, which accelerate would otherwise keep on the GPU when it offloads their layer.
     options = {"offload_buffers": True, **options, "quantization_config": quantizer.quantization_config}
     options.pop("low_cpu_mem_usage", None)  # our layers start empty, which transformers 4 fills only with it
     with _collector_paused():
-        loaded = PackedAttempt(options, found.checkpoint, quantizer).run(load)
+        loaded = PackedAttempt(options, found.scheme.values, found.checkpoint, quantizer).run(load)
     note("loader", f"our loader read {found.source.name}, and not transformers', because {reason}")
     return loaded
 

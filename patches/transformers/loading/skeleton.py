@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from compat_patches.checkpoints.build import PackedLayer, pack_layers
@@ -26,10 +27,11 @@ class Skeleton(NamedTuple):
     faults: list[str]
 
 
-def make_skeleton(model: Any, checkpoint: Checkpoint, scheme: Scheme, key_mapping: dict[str, str] | None) -> Skeleton:
+def make_skeleton(model: Any, checkpoint: Checkpoint, scheme: Scheme, options: Mapping[str, Any]) -> Skeleton:
+    """`options` are those of `from_pretrained`."""
     if has_packed_experts(checkpoint):
         release.separate_experts(model, checkpoint)
-    names = names_in_model(model, checkpoint.tensors, key_mapping)
+    names = names_in_model(model, checkpoint.tensors, options, checkpoint.config)
     layers, faults = pack_layers(model, checkpoint, names, scheme)
     for module in model.modules():
         if isinstance(module, OwnGateExpert) and scheme.cuts_gate_up_in_halves:
@@ -42,7 +44,8 @@ def make_skeleton(model: Any, checkpoint: Checkpoint, scheme: Scheme, key_mappin
                 vars(child)["_is_hf_initialized"] = True
     faults |= _untie_packed(model, {layer.path for layer in layers})
     unjudged = {key: name for key, name in names.items() if key.rpartition(".")[0] not in faults} if faults else names
-    return Skeleton(names, layers, [*faults.values(), *faults_of_fit(model, checkpoint, unjudged)])
+    of_fit = faults_of_fit(model, checkpoint, unjudged, bool(options.get("ignore_mismatched_sizes")))
+    return Skeleton(names, layers, [*faults.values(), *of_fit])
 
 
 def has_packed_experts(checkpoint: Checkpoint) -> bool:

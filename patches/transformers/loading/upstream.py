@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from compat_patches.checkpoints.dialects import Scheme
+from compat_patches.checkpoints.dialects import DIALECTS, Scheme
 from compat_patches.checkpoints.files import Checkpoint
 from compat_patches.engine.versions import is_at_least
 
 _BLOCK = re.compile(r".*?\.\d+\.")  # the start of a key, up to its decoder layer's number
 _MOST_LAYERS = 2048  # of packed ones that it loads in reasonable time
 
-# The methods for which our loader is the default, and why.
-DRAWBACKS = {
-    "compressed-tensors": "it would expand the weights to dense",
+# transformers' loader goes first for these methods, since a compiled extension may then run the layers.
+GOES_FIRST = ("awq", "gptq")
+_DRAWBACKS = {
+    "compressed-tensors": "it would dequantize the weights",
     "auto-round": "it needs auto-round, and runs the experts one by one",
     "hqq": "it needs hqq, and on transformers 5 leaves the weights random",
 }
@@ -33,11 +34,16 @@ class LoadOutcome(NamedTuple):
     on_disk: dict[str, Any]  # accelerate's index of the tensors that are offloaded there
 
 
+def drawback(method: str) -> str | None:
+    """Why our loader is the default for this method, if it is."""
+    return None if method in GOES_FIRST else _DRAWBACKS.get(method, "its layers would not run on our kernels")
+
+
 def missing_requirement(method: str) -> str | None:
     if method == "hqq" and is_at_least("transformers", "5"):
         return "it leaves HQQ's weights random"
-    if method in DRAWBACKS:
-        return _missing(method.replace("-", "_"))
+    if method not in GOES_FIRST:
+        return _missing(DIALECTS[method].library)
     if is_at_least("transformers", "5"):
         return _missing("gptqmodel") or (_missing("optimum") if method == "gptq" else None)
     if method == "awq":
@@ -50,23 +56,24 @@ def missing_requirement(method: str) -> str | None:
 
 def library_that_loads(method: str) -> str | None:
     """For the report: the module whose layers transformers' loader would build, unless ours goes first."""
-    if method in DRAWBACKS or missing_requirement(method):
+    if method not in GOES_FIRST or missing_requirement(method):
         return None
     if is_at_least("transformers", "5") or (method == "gptq" and find_spec("gptqmodel")):
         return "gptqmodel"
-    return "awq" if method == "awq" else "auto_gptq"
+    return DIALECTS[method].library
 
 
 def asks_for_upstream(scheme: Scheme, declared: dict[str, Any], request: Any) -> str | None:
-    """`request` is the caller's `quantization_config`, whose `to_dict` leaves out the options for loading."""
-    asked = {**declared, **(request if isinstance(request, Mapping) else getattr(request, "__dict__", {}))}
-    if scheme.method not in DRAWBACKS:
-        return None
-    if asked.get("dequantize") or asked.get("run_compressed") is False:
-        return "quantization_config asks for dense weights"
-    if request is not None and asked.get("backend") not in (None, "auto", declared.get("backend")):
-        return f"quantization_config asks for the back end {asked['backend']}"
+    """`request` is the caller's `quantization_config`."""
+    backend = _values_of(request).get("backend")
+    if scheme.method not in GOES_FIRST and backend not in (None, "auto", declared.get("backend")):
+        return f"quantization_config asks for the back end {backend}"
     return None
+
+
+def asks_for_dense(declared: dict[str, Any], request: Any) -> bool:
+    asked = {**declared, **_values_of(request)}
+    return bool(asked.get("dequantize")) or asked.get("run_compressed") is False
 
 
 def misreading(scheme: Scheme, declared: dict[str, Any], checkpoint: Checkpoint) -> str | None:
@@ -93,3 +100,8 @@ def misreading(scheme: Scheme, declared: dict[str, Any], checkpoint: Checkpoint)
 def _missing(module: str) -> str | None:
     package = "autoawq" if module == "awq" else module.replace("_", "-")
     return None if find_spec(module) else f"it needs {package}"
+
+
+def _values_of(request: Any) -> Mapping[str, Any]:
+    """Its `to_dict` leaves out the options for loading."""
+    return request if isinstance(request, Mapping) else getattr(request, "__dict__", {})

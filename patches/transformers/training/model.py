@@ -5,12 +5,10 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
-import torch
-
 from compat_patches.editor import Editor, Function
 from compat_patches.passes.convert import packed_layers, uncounted_weights
 
-from ..._shared.export import becoming_dense, changes_structure
+from ..._shared.export import dequantize_model
 from ..._shared.scoped import bound
 
 
@@ -19,7 +17,7 @@ def install(module: ModuleType, editor: Editor) -> None:
     if hasattr(module.PreTrainedModel, "dequantize"):  # from transformers 4.41
         editor.wrap("PreTrainedModel.dequantize", _for_packed_layers, ("self",))
     else:
-        editor.add("PreTrainedModel.dequantize", _dequantize)
+        editor.add("PreTrainedModel.dequantize", dequantize_model)
 
 
 def _counting_packed_weights(original: Function) -> Function:
@@ -32,17 +30,6 @@ def _counting_packed_weights(original: Function) -> Function:
 
 def _for_packed_layers(original: Function) -> Function:
     def dequantize(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return (_dequantize if packed_layers(self) else original)(self, *args, **kwargs)
+        return (dequantize_model if packed_layers(self) else original)(self, *args, **kwargs)
 
     return dequantize
-
-
-def _dequantize(model: Any, dtype: torch.dtype | None = None) -> Any:
-    has_adapter = any("base_layer" in module._modules for module in model.modules())
-    if has_adapter and changes_structure(model):
-        raise ValueError(
-            f"A dense {type(model).__name__} has other modules than a packed one, so it cannot keep the adapter. "
-            "Call `merge_and_unload()`, or dequantize before you attach the adapter."
-        )
-    with becoming_dense(model, dtype):
-        return model
