@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple
 
-BREAK_EVEN = 20  # the replays that repay a capture
+BREAK_EVEN = 16  # the replays that repay a capture
 _ALLOWANCE = 0.1  # of each eager step, towards another bet
 _MAX_KEYS = 256
 

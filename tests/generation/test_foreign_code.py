@@ -10,7 +10,8 @@ import pytest
 import torch
 import transformers
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from compat_patches.graphs.code import ReachableCode
 from compat_patches.patches.transformers.generation.frontend import PACKAGES
@@ -163,10 +164,15 @@ def test_patches_that_the_step_never_reaches_do_not_bar_the_graph(model, monkeyp
     check_fast(model, steps=2)
 
 
-def test_a_mode_sees_every_step(model):
+def passing_on(self, function, types, args=(), kwargs=None):
+    return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(("base", "method"), [(TorchFunctionMode, "function"), (TorchDispatchMode, "dispatch")])
+def test_a_mode_sees_every_step(model, base, method):
     generate(model, steps=2)
-    with FlopCounterMode(display=False):
-        check_eager(model, "", steps=2)
+    with type("Watcher", (base,), {f"__torch_{method}__": passing_on})():
+        check_eager(model, "Watcher is watching", steps=2)
     with torch.device(DEVICE):
         check_fast(model, steps=2)
 
