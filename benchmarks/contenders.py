@@ -79,9 +79,10 @@ def gptq(k: int, n: int, bits: int = 4, act_order: bool = False, dtype: torch.dt
 def sorted_act_order(k: int, n: int) -> Built:
     """Our own layer, as a load leaves it."""
     weight = random_weight("gptq", k, n, 128, device="cuda", act_order=True)
-    layer = QuantizedLinear(packed(weight))
+    layer, dense = QuantizedLinear(packed(weight)), weight.dense
+    del weight  # a layer sorts only tensors that are its alone
     prepare(layer)
-    return layer, weight.dense
+    return layer, dense
 
 
 def expanded(k: int, n: int) -> Built:
@@ -90,7 +91,7 @@ def expanded(k: int, n: int) -> Built:
     layout = packed(weight).layout
 
     def multiply(x: Tensor, *tensors: Tensor) -> Tensor:
-        return x @ dense_weight(PackedWeight(layout, *tensors), x.dtype)
+        return x @ dense_weight(PackedWeight(layout, dict(zip(layout.tensor_specs(), tensors))), x.dtype)
 
     return Functional(multiply, weight.qweight, weight.scales, weight.zeros), weight.dense
 

@@ -12,6 +12,14 @@ MOVED = {
         "QuantizedLinear": "compat_patches.layers.linear:QuantizedLinear",
         "ScaledActivation": "compat_patches.layers.scaled_activation:ScaledActivation",
     },
+    "compat_patches.layers.repacking": {
+        "RepackingLinear": "compat_patches.layers.linear:QuantizedLinear",
+        "new_repacking": "compat_patches.layers.linear:new_unpacked_on_read",
+    },
+    "compat_patches.layers.divided": {
+        "DividedLinear": "compat_patches.layers.tensor_parallel:TensorParallelLinear",
+        "Division": "compat_patches.layers.tensor_parallel:ShardSpec",
+    },
     "compat_patches.patches.transformers.odd_experts": {
         name: f"compat_patches.layers.experts:{name}"
         for name in ("EvenlySplitExperts", "OwnGateExpert", "UngatedExpert")

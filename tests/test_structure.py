@@ -12,7 +12,7 @@ BASE = {"engine", "record", "editor"}
 ALLOWED = {
     "formats": set(),
     "kernels": {"formats", "engine"},
-    "layers": {"kernels", "formats", "engine"},
+    "layers": {"kernels", "formats", "engine", "old_layers"},
     "checkpoints": {"layers", "formats", "engine"},
     "passes": {"layers", "kernels", "formats", "engine"},
     "graphs": {"layers"},
@@ -26,6 +26,7 @@ ALLOWED = {
     "__main__": {"cli"},
     "old_names": set(),
     "torch_internals": set(),
+    "old_layers": {"layers", "formats"},
     "startup": set(),
 }
 UPSTREAM = {"transformers", "awq", "auto_gptq", "peft", "accelerate", "optimum"}

@@ -7,11 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..formats import PackedWeight
 from ..formats.storage import Storage
 from ..layers.linear import PackedModule, QuantizedLinear, pack_in_place
 from ..layers.plain_linear import is_plain_linear
-from ..layers.repacking import RepackingLinear, repack_in_place
 from ..layers.scaled_activation import ScaledActivation
 from .dialects import Scheme
 from .files import Checkpoint, first_of
@@ -68,7 +66,7 @@ def checked_storage(
     try:
         storage.check(tensors)
         if g_idx in tensors and g_idx in specs:
-            PackedWeight(storage.layout, *[tensors[g_idx]] * 4).is_act_order()  # which reads g_idx alone
+            storage.layout.is_act_order({"g_idx": tensors[g_idx]})
     except ValueError as error:
         raise ValueError(f"the config contradicts the tensors: in {key}, {error}") from None
     return storage
@@ -87,10 +85,7 @@ def _packed(dense: Any, path: str, key: str, tensors: dict[str, Tensor], scheme:
     held = {name: tensor for name, tensor in tensors.items() if name in known}
     placeholders = {name: _placeholder(tensor) for name, tensor in held.items()}
     if not (kind.endswith(("Linear", "Conv1D")) and is_plain_linear(dense)):  # it keeps its class, and any bias
-        if storage.repacks:
-            repack_in_place(dense, storage, placeholders)
-        else:
-            pack_in_place(dense, storage.read(placeholders))
+        pack_in_place(dense, storage, placeholders)
         return PackedLayer(path, key, dense, storage, held)
 
     bias, placeholder = tensors.get("bias"), None
@@ -99,12 +94,7 @@ def _packed(dense: Any, path: str, key: str, tensors: dict[str, Tensor], scheme:
     elif dense.bias is not None:
         raise ValueError(f"the checkpoint lacks these weights, which would be left random: {key}.bias")
     is_zero = dense.bias is None and bias is not None and not bias.is_meta and not bias.any()
-    module: PackedModule
-    if storage.repacks:
-        module = RepackingLinear(storage, placeholders, placeholder, is_zero)
-    else:
-        module = QuantizedLinear(storage.read(placeholders)._replace(bias=placeholder), is_zero)
-    return PackedLayer(path, key, module, storage, held)
+    return PackedLayer(path, key, QuantizedLinear.of_stored(storage, placeholders, placeholder, is_zero), storage, held)
 
 
 def _placeholder(tensor: Tensor) -> Tensor:

@@ -15,10 +15,11 @@ import torch
 from torch import Tensor
 
 from ..formats.bit_fields import ceil_div
-from ..layers.repacking import Repacking
+from ..layers.held import mark_as_loaded
+from ..layers.snapshot import is_fingerprinted
 from .build import PackedLayer
 
-_SLAB_BYTES = 128 << 20  # also the most that repacking holds twice
+_SLAB_BYTES = 128 << 20
 _ALIGNMENT = 256
 _THREADS = 4  # one cannot read pages as fast as the GPU takes them
 
@@ -69,21 +70,13 @@ def _move_each(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
 
 
 def _fill_run(layers: list[PackedLayer], place: Place, move: Mover) -> None:
-    repacked = [layer for layer in layers if layer.storage.repacks and not place.is_offloaded]
-    records = {layer.path: layer.storage.records().keys() & layer.tensors.keys() for layer in repacked}
-    slots = [(layer, name) for layer in layers for name in layer.tensors if name not in records.get(layer.path, ())]
-    _assign(slots, move([layer.tensors[name] for layer, name in slots], place.device))
-    if repacked:
-        for layer in repacked:
-            assert isinstance(layer.module, Repacking)
-            layer.module.repack({name: layer.tensors[name].clone() for name in records[layer.path]})
-        slots = [(layer, name) for layer in layers for name, _ in layer.module.named_buffers(recurse=False)]
-        _assign(slots, move([layer.module.get_buffer(name) for layer, name in slots], place.device))
-
-
-def _assign(slots: list[tuple[PackedLayer, str]], tensors: list[Tensor]) -> None:
-    for (layer, name), tensor in zip(slots, tensors):
-        layer.module._buffers[name] = tensor
+    slots = [(layer, name) for layer in layers for name in layer.tensors]
+    # On a GPU, a write can be noticed only in a tensor that is an allocation of its own. See fingerprint.py.
+    apart = [(layer, name) for layer, name in slots if is_fingerprinted(layer.module, name)]
+    together = [(layer, name) for layer, name in slots if not is_fingerprinted(layer.module, name)]
+    for own, mover in ((together, move), (apart, _move_each)):
+        for (layer, name), tensor in zip(own, mover([layer.tensors[name] for layer, name in own], place.device)):
+            layer.module._buffers[name] = mark_as_loaded(tensor)
 
 
 def _by_block(placed: tuple[PackedLayer, Place]) -> str:

@@ -15,7 +15,8 @@ from ..graphs.guard import Uncapturable
 from ..graphs.model_state import plain_settings
 from ..kernels import WeightSpec, triton
 from ..layers.binding import BINDING
-from ..layers.moe import has_packed_experts, only_computes
+from ..layers.known_code import only_computes
+from ..layers.moe import has_packed_experts
 from ..torch_internals import active_modes
 from .frontend import Frontend
 

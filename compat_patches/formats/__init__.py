@@ -3,29 +3,29 @@
 A `Layout` is a format that the kernels read. `storage` has the ways in which files hold one.
 """
 
+from .affine import AffineLayout
 from .awq import AwqLayout
-from .cpu_blocks import CPU_LAYOUTS
+from .cpu_layouts import CPU_LAYOUTS
 from .float_zeros import FloatZerosLayout
 from .gptq import GptqLayout
 from .hqq import HqqLayout
-from .layout import INPUTS, OUTPUTS, Layout, Unpacked
+from .layout import FORMATS, INPUTS, OUTPUTS, Cut, Layout, TensorSpec
 from .sorted_gptq import SortedGptqLayout
 from .weight import PackedWeight
 
 __all__ = [
+    "CPU_LAYOUTS",
     "FORMATS",
     "INPUTS",
     "OUTPUTS",
+    "AffineLayout",
     "AwqLayout",
+    "Cut",
     "FloatZerosLayout",
     "GptqLayout",
     "HqqLayout",
     "Layout",
     "PackedWeight",
     "SortedGptqLayout",
-    "Unpacked",
+    "TensorSpec",
 ]
-
-_AS_LOADED: tuple[type[Layout], ...] = (AwqLayout, GptqLayout, FloatZerosLayout, HqqLayout)
-_REORDERED: tuple[type[Layout], ...] = (SortedGptqLayout, *CPU_LAYOUTS.values())
-FORMATS = {each.name: each for each in _AS_LOADED + _REORDERED}

@@ -17,11 +17,12 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from .affine import AffineLayout
 from .bit_fields import extract, shifts
-from .layout import FLOATS, Layout, TensorSpec
+from .layout import Cut, TensorSpec
 
 
-class AwqLayout(Layout):
+class AwqLayout(AffineLayout):
     name = "awq"
     supported_bits = (4,)
     tensor_names: ClassVar = {"qweight": "qweight", "scales": "scales", "zeros": "qzeros"}
@@ -29,9 +30,9 @@ class AwqLayout(Layout):
     def tensor_specs(self) -> dict[str, TensorSpec]:
         words = self.out_features // 8
         return {
-            "qweight": TensorSpec((self.in_features, words), (torch.int32,)),
-            "zeros": TensorSpec((self.groups, words), (torch.int32,)),
-            "scales": TensorSpec((self.groups, self.out_features), FLOATS),
+            "qweight": TensorSpec((self.in_features, words), (torch.int32,), (Cut(0), Cut(1, 8))),
+            "scales": self.scales_spec(),
+            "zeros": TensorSpec((self.groups, words), (torch.int32,), (Cut(0, self.group_size), Cut(1, 8))),
         }
 
     def size_multiples(self) -> tuple[int, int]:

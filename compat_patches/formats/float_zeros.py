@@ -25,7 +25,7 @@ class FloatZerosLayout(GptqLayout):
 
     def tensor_specs(self) -> dict[str, TensorSpec]:
         specs = super().tensor_specs()
-        return {"qweight": specs["qweight"], "zeros": specs["scales"], "scales": specs["scales"]}
+        return {"qweight": specs["qweight"], "scales": specs["scales"], "zeros": specs["scales"]}
 
     def unpack_zeros(self, zeros: Tensor) -> Tensor:
         return zeros

@@ -15,18 +15,20 @@ At 3 bits, 32 fields fill three words, and fields 10 and 21 each continue in the
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
+from .affine import AffineLayout
 from .bit_fields import ceil_div, pack_stream, shifts, unpack_stream
-from .layout import FLOATS, Layout, TensorSpec
+from .layout import Cut, TensorSpec
 
 
 @dataclass(frozen=True)
-class GptqLayout(Layout):
+class GptqLayout(AffineLayout):
     """A zero point is (stored + zero_offset) mod 2**bits. The offset is 1 in the first format, and 0 in `gptq_v2`."""
 
     name = "gptq"
@@ -35,20 +37,17 @@ class GptqLayout(Layout):
 
     zero_offset: int
 
-    def arguments(self) -> tuple[int, ...]:
-        return self.bits, self.in_features, self.out_features, self.group_size, self.zero_offset
-
     def tensor_specs(self) -> dict[str, TensorSpec]:
-        k, n = self.shape
+        (k, n), words, common = self.shape, (torch.int32,), math.gcd(self.bits, 32)
+        run = 32 // common, self.bits // common  # so many fields fill so many whole words
         return {
-            "qweight": TensorSpec((ceil_div(k * self.bits, 32), n), (torch.int32,)),
-            "zeros": TensorSpec((self.groups, ceil_div(n * self.bits, 32)), (torch.int32,)),
-            "scales": TensorSpec((self.groups, n), FLOATS),
-            "g_idx": TensorSpec((k,), (torch.int32, torch.int64), optional=True),
+            "qweight": TensorSpec((ceil_div(k * self.bits, 32), n), words, (Cut(0, *run), Cut(1))),
+            "scales": self.scales_spec(),
+            "zeros": TensorSpec(
+                (self.groups, ceil_div(n * self.bits, 32)), words, (Cut(0, self.group_size), Cut(1, *run))
+            ),
+            "g_idx": TensorSpec((k,), (torch.int32, torch.int64), (Cut(0), None), optional=True),
         }
-
-    def size_multiples(self) -> tuple[int, int]:
-        return 1, 1
 
     def unpack_codes(self, qweight: Tensor, start: int, stop: int) -> Tensor:
         words = qweight[start * self.bits // 32 : ceil_div(stop * self.bits, 32)]

@@ -21,11 +21,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .affine import AffineLayout
 from .bit_fields import ceil_div, extract, shifts
-from .layout import FLOATS, OUTPUTS, Layout, TensorSpec
+from .layout import FLOATS, OUTPUTS, Cut, Layout, Tensors, TensorSpec
 
 
-class HqqLayout(Layout):
+class HqqLayout(AffineLayout):
     name = "hqq"
     supported_bits = (2, 3, 4)
     tensor_names: ClassVar = {"qweight": "qweight", "scales": "scales", "zeros": "zeros"}
@@ -44,11 +45,16 @@ class HqqLayout(Layout):
         return torch.int32 if self.bits == 3 else torch.uint8
 
     def tensor_specs(self) -> dict[str, TensorSpec]:
-        return {
-            "qweight": TensorSpec((self.word_rows, self.in_features), (self._word_type,)),
-            "zeros": TensorSpec((self.groups, self.in_features), FLOATS),
-            "scales": TensorSpec((self.groups, self.in_features), FLOATS),
-        }
+        codes = TensorSpec((self.word_rows, self.in_features), (self._word_type,), (Cut(1), None))
+        per_group = TensorSpec((self.groups, self.in_features), FLOATS, (Cut(1), None), castable=True)
+        return {"qweight": codes, "scales": per_group, "zeros": per_group}
+
+    def prepare_slice(
+        self, tensors: Tensors, axis: int, start: int, stop: int
+    ) -> tuple[Layout, Tensors, dict[str, Cut]]:
+        if axis == OUTPUTS:
+            raise ValueError("its groups run along the outputs, as with HQQ's axis=0")
+        return super().prepare_slice(tensors, axis, start, stop)
 
     def size_multiples(self) -> tuple[int, int]:
         return 1, self.group_size

@@ -1,13 +1,10 @@
-"""What every format has in common.
-
-A weight has K inputs and N outputs, and is stored as small integer codes. Along one axis the codes fall into groups,
-and a group shares a scale and a zero point:  weight = (code - zero) * scale.
-"""
+"""What every format has in common: it declares its tensors, and says which [K, N] weight they stand for."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields, replace
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -18,71 +15,89 @@ from .bit_fields import ceil_div
 INPUTS, OUTPUTS = 0, 1  # the axes of a [K, N] weight
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
+FORMATS: dict[str, type[Layout]] = {}  # every subclass that has a name of its own
+
+Tensors = Mapping[str, Tensor]  # one weight's, by the names that its layout declares
+
+
+class Cut(NamedTuple):
+    """How a tensor runs along one axis of the weight: every `weights` positions take `entries` of its dimension."""
+
+    dim: int
+    weights: int = 1
+    entries: int = 1
+
 
 class TensorSpec(NamedTuple):
     shape: tuple[int, ...]
     dtypes: tuple[torch.dtype, ...]
+    cuts: tuple[Cut | None, Cut | None] = (None, None)  # along the inputs, and the outputs. None: a slice needs it all
     optional: bool = False
+    castable: bool = False  # whether `model.half()` and its like may change its dtype
 
-
-class Unpacked(NamedTuple):
-    """A weight with one number in each element, whatever its format."""
-
-    codes: Tensor  # [K, N]
-    scales: Tensor  # [groups, length of the axis that is not grouped]
-    zeros: Tensor  # as the scales
-    group_index: Tensor  # the group of each position along the grouped axis
+    def check(self, name: str, tensor: Tensor, owner: object) -> None:
+        if tensor.shape != self.shape:
+            raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but {owner} needs {self.shape}")
+        if tensor.dtype not in self.dtypes:
+            needed = "a floating-point type" if self.dtypes == FLOATS else self.dtypes[0]
+            raise TypeError(f"{name} is {tensor.dtype}, but {owner} needs {needed}")
 
 
 @dataclass(frozen=True)
 class Layout(ABC):
-    """A subclass is a format. An instance is that format at one layer's sizes, and holds no tensors."""
+    """A subclass is a format. An instance is that format at one layer's sizes. Its fields are all integers."""
 
     name: ClassVar[str]
     supported_bits: ClassVar[tuple[int, ...]]
-    tensor_names: ClassVar[dict[str, str]]  # a field of `PackedWeight` -> what checkpoints call it
+    tensor_names: ClassVar[dict[str, str]] = {}  # what checkpoints call a declared tensor, if not by that name
     grouped_axis: ClassVar[int] = INPUTS
-    # The format whose codes this one holds in another order. Its field `g_idx` is then the order of the inputs.
-    reorders: ClassVar[type[Layout] | None] = None
+    reorders: ClassVar[type[Layout] | None] = None  # the format whose codes this one holds in another order
 
     bits: int
     in_features: int
     out_features: int
-    group_size: int
+    group_size: int  # how many weights along the grouped axis share a scale
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            FORMATS[cls.name] = cls
 
     @abstractmethod
     def tensor_specs(self) -> dict[str, TensorSpec]:
-        """The tensors of this format, by the field of `PackedWeight` that holds each."""
+        """The tensors of this format, the codes first. Kernels get them in this order."""
 
     @abstractmethod
+    def dequantize(self, tensors: Tensors, dtype: torch.dtype) -> Tensor:
+        """The dense [K, N] weight, by plain torch. It is computed in float32 at least, and rounded once."""
+
+    def dense_blocks(self, tensors: Tensors, dtype: torch.dtype, most_weights: int) -> Iterator[tuple[slice, Tensor]]:
+        """Runs of rows, each with its dense values. A format may go by `most_weights`, to stay in a CPU's cache."""
+        yield slice(None), self.dequantize(tensors, dtype)
+
     def size_multiples(self) -> tuple[int, int]:
         """What must divide the number of inputs, and of outputs."""
+        return 1, 1
 
-    @abstractmethod
-    def unpack_codes(self, qweight: Tensor, start: int, stop: int) -> Tensor:
-        """The [stop - start, N] codes of these inputs. `start` is a multiple of 32."""
+    def is_act_order(self, tensors: Tensors) -> bool:
+        """Whether a kernel must look up the group of each input."""
+        return False
 
-    @abstractmethod
-    def pack_codes(self, codes: Tensor) -> Tensor: ...
+    def operands(self, tensors: Tensors, act_order: bool) -> list[Tensor]:
+        """One for each of a compiled kernel's pointers. The codes stand in for an optional tensor that is absent."""
+        names = list(self.tensor_specs())
+        return [tensors.get(name, tensors[names[0]]) for name in names]
 
-    @abstractmethod
-    def unpack_zeros(self, zeros: Tensor) -> Tensor: ...
+    def prepare_slice(
+        self, tensors: Tensors, axis: int, start: int, stop: int
+    ) -> tuple[Layout, Tensors, dict[str, Cut]]:
+        """The slice's layout, the whole tensors to take it from, and the cuts of those that it needs only part of."""
+        cuts = {name: cut for name, spec in self.tensor_specs().items() if (cut := spec.cuts[axis]) and name in tensors}
+        layout = replace(self, **{("in_features", "out_features")[axis]: stop - start})
+        return layout, tensors, cuts
 
-    @abstractmethod
-    def pack_zeros(self, zeros: Tensor) -> Tensor: ...
-
-    def masked_codes(self, qweight: Tensor, start: int, stop: int) -> Tensor:
-        """`unpack_codes` with less work: each code may stay where it is in its word, and the outputs out of order.
-
-        The next two make up for that:  x @ codes == arrange_sums(scale_inputs(x) @ masked_codes)
-        """
-        return self.unpack_codes(qweight, start, stop)
-
-    def scale_inputs(self, x: Tensor) -> Tensor:
-        return x
-
-    def arrange_sums(self, sums: Tensor) -> Tensor:
-        return sums
+    def joined(self, tensors: Tensors, share: Layout) -> Tensors:
+        """Undoes `prepare_slice`, for the concatenated tensors of slices that each had the layout `share`."""
+        return tensors
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -94,22 +109,11 @@ class Layout(ABC):
 
     def arguments(self) -> tuple[int, ...]:
         """What the class is called with to make this layout."""
-        return self.bits, self.in_features, self.out_features, self.group_size
+        return tuple([getattr(self, field.name) for field in fields(self)])
 
     def original(self) -> Layout:
         """The layout from before any reordering."""
         return self.reorders(*self.arguments()) if self.reorders else self
-
-    def plain_group_index(self, device: torch.device) -> Tensor:
-        """The group of each position along the grouped axis, unless a `g_idx` says otherwise."""
-        return torch.arange(self.shape[self.grouped_axis], dtype=torch.int32, device=device) // self.group_size
-
-    def resized(self, shape: tuple[int, int], groups: int) -> Layout:
-        """The same format for a weight of another shape, with that many groups."""
-        layout = replace(self, in_features=shape[0], out_features=shape[1])
-        if layout.groups != groups:
-            layout = replace(layout, group_size=ceil_div(shape[self.grouped_axis], groups))
-        return layout
 
     def check_sizes(self) -> None:
         if self.bits not in self.supported_bits:

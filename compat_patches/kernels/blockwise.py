@@ -1,10 +1,10 @@
 """Products in plain torch that go through a weight in blocks of inputs, each small enough for a CPU's cache.
 
-For a few rows, the codes are multiplied as they are, and only each group's sums are scaled:
+For a few rows of an affine format, the codes are multiplied as they are, and only each group's sums are scaled:
 
     out[M, N] = sum over groups g of (x[:, g] @ code[g, :] - sum(x[:, g]) * zero[g]) * scale[g] + bias[N]
 
-For more rows, and for groups that are not runs of inputs, each block is expanded and multiplied.
+Otherwise each block is dequantized and multiplied.
 """
 
 from __future__ import annotations
@@ -14,7 +14,8 @@ import math
 import torch
 from torch import Tensor
 
-from ..formats import INPUTS, PackedWeight
+from ..formats import INPUTS, AffineLayout, PackedWeight
+from ..formats.layout import Tensors
 
 _WEIGHTS_PER_BLOCK = 1 << 20
 _INPUTS_PER_ROW = 8  # that a group needs, or its sums would take more time and memory than its codes
@@ -32,15 +33,18 @@ def multiply_in_blocks(x: Tensor, weight: PackedWeight) -> Tensor:
         group_size = min(layout.group_size, k)
         has_runs = layout.grouped_axis == INPUTS and not k % group_size and not weight.is_act_order()
         by_groups = has_runs and not group_size % 32 and len(rows) * _INPUTS_PER_ROW <= group_size
-        (_add_group_sums if by_groups else _add_block_products)(out.view(-1, n), rows, weight)
+        if by_groups and isinstance(layout, AffineLayout):
+            _add_group_sums(out.view(-1, n), rows, layout, weight.tensors)
+        else:
+            _add_block_products(out.view(-1, n), rows, weight)
     return (out if weight.bias is None else out.add_(weight.bias.detach())).to(x.dtype)
 
 
 # Both write in place, which also keeps autocast from changing the dtype.
 
 
-def _add_group_sums(out: Tensor, rows: Tensor, weight: PackedWeight) -> None:
-    layout, (k, n), groups = weight.layout, weight.layout.shape, weight.layout.groups
+def _add_group_sums(out: Tensor, rows: Tensor, layout: AffineLayout, tensors: Tensors) -> None:
+    (k, n), groups = layout.shape, layout.groups
     group_size = k // groups
     if group_size * n <= _WEIGHTS_PER_BLOCK:  # a block is some whole groups, or else an even share of one
         step = _WEIGHTS_PER_BLOCK // (group_size * n) * group_size
@@ -51,11 +55,11 @@ def _add_group_sums(out: Tensor, rows: Tensor, weight: PackedWeight) -> None:
     sums, floats = rows.new_zeros(groups, len(rows), n), rows.new_empty(min(step, k), n)
     for start in range(0, k, step):
         stop = min(start + step, k)
-        codes = floats[: stop - start].copy_(layout.masked_codes(weight.qweight, start, stop)).view(-1, run, n)
+        codes = floats[: stop - start].copy_(layout.masked_codes(tensors["qweight"], start, stop)).view(-1, run, n)
         sums.narrow(0, start // group_size, len(codes)).baddbmm_(runs[start // run : stop // run], codes)
     totals = rows.reshape(len(rows), groups, -1).sum(-1).T[:, :, None]
     zeros, scales = (
-        each.detach().to(rows.dtype)[:, None] for each in (layout.unpack_zeros(weight.zeros), weight.scales)
+        each.detach().to(rows.dtype)[:, None] for each in (layout.unpack_zeros(tensors["zeros"]), tensors["scales"])
     )
     torch.sum(layout.arrange_sums(sums).addcmul_(totals, zeros, value=-1).mul_(scales), 0, out=out)
 
@@ -63,5 +67,5 @@ def _add_group_sums(out: Tensor, rows: Tensor, weight: PackedWeight) -> None:
 def _add_block_products(out: Tensor, rows: Tensor, weight: PackedWeight) -> None:
     """Each block passes over all of `out`, so many rows take longer blocks."""
     most_weights = max(_WEIGHTS_PER_BLOCK, min(len(rows), 256) * weight.layout.out_features)
-    for inputs, block in weight.dense_blocks(rows.dtype, most_weights):
+    for inputs, block in weight.layout.dense_blocks(weight.tensors, rows.dtype, most_weights):
         out.addmm_(rows[:, inputs], block)

@@ -1,34 +1,26 @@
-"""The form in which a weight runs fastest where it is, and the way back to the form in which it was loaded."""
+"""The layout in which a weight runs fastest where it is."""
 
 from __future__ import annotations
 
 import torch
 
-from ..formats import Layout, PackedWeight
-from ..formats.cpu_blocks import CpuBlocks, from_blocks, to_blocks
-from ..formats.sorted_gptq import sort_rows, unsort_rows
+from ..formats import GptqLayout, SortedGptqLayout
+from ..formats.reordered import ReorderedLayout
 from . import cpu, triton
 from .interface import WeightSpec
 
 
-def faster_form(weight: PackedWeight, preference: str, may_sort: bool) -> PackedWeight | None:
-    """None if there is none. Only `qweight` and `g_idx` are new tensors."""
-    spec = WeightSpec.of(weight)
+def faster_layout(spec: WeightSpec, dtype: torch.dtype, preference: str, may_sort: bool) -> ReorderedLayout | None:
+    """For a model of this dtype. None if the weight's own is the fastest. With act-order, its rows are sorted."""
+    can_sort = spec.act_order and type(spec.layout) is GptqLayout
+    in_order = SortedGptqLayout(*spec.layout.arguments()) if can_sort else None
     if triton.obstacle(spec, torch.float16, preference) is None:
-        return sort_rows(weight) if spec.act_order and may_sort else None
+        return in_order if may_sort else None
     if spec.device.type != "cpu" or preference == "torch":
         return None
-    in_order = sort_rows(weight) if spec.act_order else weight  # an expert too: the grouped kernel does not run here
-    if in_order is not None and cpu.suits(spec.layout):
-        return to_blocks(in_order)
-    return in_order if spec.act_order else None
+    return cpu.layout_for(spec.layout, dtype) or in_order  # an expert too: the grouped kernel does not run here
 
 
-def original_form(weight: PackedWeight) -> PackedWeight:
-    """The exact inverse of `faster_form`. A `g_idx` without act-order does not come back."""
-    weight = from_blocks(weight) if is_tied_to_this_cpu(weight.layout) else weight
-    return weight if weight.input_order is None else unsort_rows(weight)
-
-
-def is_tied_to_this_cpu(layout: Layout) -> bool:
-    return isinstance(layout, CpuBlocks)
+def waits_for_a_call(spec: WeightSpec, preference: str) -> bool:
+    """A model that is loaded on the CPU is often on its way to a GPU, so it is reordered only once it runs there."""
+    return spec.device.type == "cpu" and triton.obstacle(spec, torch.float16, preference) is not None

@@ -35,9 +35,12 @@ class WeightSpec(NamedTuple):
 
 
 def operands(weight: PackedWeight, act_order: bool) -> tuple[Tensor, ...]:
-    """(qweight, scales, zeros, g_idx, bias) for a compiled kernel. The scales stand in for what it will not read."""
-    g_idx = weight.g_idx if act_order and weight.g_idx is not None else weight.scales
-    return weight.qweight, weight.scales, weight.zeros, g_idx, weight.scales if weight.bias is None else weight.bias
+    """The layout's operands for a compiled kernel, and then the bias. The second stands in for a bias that is absent.
+
+    For an affine format they are (qweight, scales, zeros, g_idx, bias).
+    """
+    own = weight.layout.operands(weight.tensors, act_order)
+    return *own, own[:2][-1] if weight.bias is None else weight.bias
 
 
 class LinearKernel(ABC):

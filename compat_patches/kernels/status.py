@@ -19,7 +19,7 @@ class BackEndStatus(NamedTuple):
 
     def __str__(self) -> str:
         if self.gpu is None:
-            operator = "; our loader's 4-bit layers use its int4 operator" * self.has_int4_operator
+            operator = "; our loader's 4-bit layers use its 4-bit operators" * self.has_int4_operator
             return f"plain torch runs, because {self.obstacle}{operator}"
         if self.dropped:
             return "our Triton kernels run, but " + "; ".join(map(str, self.dropped))

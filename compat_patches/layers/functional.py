@@ -11,6 +11,7 @@ from torch.fx import Proxy
 
 from ..engine.settings import active
 from ..formats import FORMATS, PackedWeight
+from ..formats.sorted_gptq import in_current_order
 from ..kernels import LinearKernel, WeightSpec, choose_kernel
 from .tracing import is_eager
 
@@ -22,7 +23,8 @@ def quantized_linear(x: Tensor, weight: PackedWeight) -> Tensor:
     if is_autocast(x):  # upstream's layers return the input's dtype here, and models are written to expect that
         return quantized_linear(x.to(_autocast_dtype()), weight).float()
     if _needs_autograd(x, weight):
-        return _Linear.apply(x, *_flatten(weight))  # type: ignore[no-any-return,no-untyped-call]
+        bias, tensors, *description = _flatten(weight)
+        return _Linear.apply(x, bias, *description, *tensors)  # type: ignore[no-any-return,no-untyped-call]
     if type(x) is Tensor and is_eager(x):
         return _kernel(weight, x.dtype).matmul(x, weight)
     return _ops.matmul(x, *_flatten(weight))  # type: ignore[no-any-return]
@@ -58,61 +60,55 @@ def _kernel(weight: PackedWeight, dtype: torch.dtype) -> LinearKernel:
 
 # An operator takes only tensors and plain values, so a weight is taken apart here, and only here.
 
-_FLAT_WEIGHT = "Tensor? bias, Tensor qweight, Tensor scales, Tensor zeros, Tensor? g_idx, str format, int[] sizes"
+_FLAT_WEIGHT = "Tensor? bias, Tensor[] tensors, str names, str format, int[] sizes"
 
 
 def _flatten(weight: PackedWeight) -> tuple[Any, ...]:
-    layout = weight.layout
-    return weight.bias, weight.qweight, weight.scales, weight.zeros, weight.g_idx, layout.name, layout.arguments()
+    layout, tensors = weight.layout, weight.tensors
+    return weight.bias, list(tensors.values()), " ".join(tensors), layout.name, layout.arguments()
 
 
 def _unflatten(
-    bias: Tensor | None,
-    qweight: Tensor,
-    scales: Tensor,
-    zeros: Tensor,
-    g_idx: Tensor | None,
-    format: str,
-    sizes: Sequence[int],
+    bias: Tensor | None, tensors: Sequence[Tensor], names: str, format: str, sizes: Sequence[int]
 ) -> PackedWeight:
-    return PackedWeight(FORMATS[format](*sizes), qweight, scales, zeros, g_idx, bias)
+    return PackedWeight(FORMATS[format](*sizes), dict(zip(names.split(), tensors)), bias)
 
 
 def _flat_linear(x: Tensor, *flat: Any) -> Tensor:
-    return quantized_linear(x, _unflatten(*flat))
+    return quantized_linear(x, in_current_order(_unflatten(*flat)))
 
 
 class _Linear(torch.autograd.Function):
     """Saves neither the input nor a dense weight: the backward pass unpacks again."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, *flat: Any) -> Tensor:
-        _bias, *tensors, ctx.format, ctx.sizes = flat
+    def forward(ctx: Any, x: Tensor, bias: Any, names: str, format: str, sizes: Any, *tensors: Tensor) -> Tensor:
+        ctx.names, ctx.format, ctx.sizes = names, format, sizes
         ctx.save_for_backward(*tensors)
-        return _ops.matmul(x, *flat)  # type: ignore[no-any-return]
+        return _ops.matmul(x, bias, list(tensors), names, format, sizes)  # type: ignore[no-any-return]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_x = grad_bias = None
         if ctx.needs_input_grad[0]:
-            dense = _ops.dequantize(grad.dtype, None, *ctx.saved_tensors, ctx.format, ctx.sizes)
+            dense = _ops.dequantize(grad.dtype, None, list(ctx.saved_tensors), ctx.names, ctx.format, ctx.sizes)
             grad_x = torch.nn.functional.linear(grad, dense)
         if ctx.needs_input_grad[1]:
             grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0, dtype=torch.promote_types(grad.dtype, torch.float32))
-        return grad_x, grad_bias, *[None] * 6
+        return grad_x, grad_bias, *[None] * (3 + len(ctx.names.split()))
 
 
 # As custom operators, the kernels are opaque to torch.compile, and its graphs stay whole.
 
 
 def _matmul(x: Tensor, *flat: Any) -> Tensor:
-    weight = _unflatten(*flat)
+    weight = in_current_order(_unflatten(*flat))
     # torch.compile's CUDA graphs allow no allocation to outlive the call, not even while warming up.
     return _kernel(weight, x.dtype).matmul(x, weight, keep_scratch=False)
 
 
 def _dequantize(dtype: torch.dtype, *flat: Any) -> Tensor:
-    weight = _unflatten(*flat)
+    weight = in_current_order(_unflatten(*flat))
     return _kernel(weight, dtype).dequantize(weight).contiguous()
 
 
@@ -122,7 +118,7 @@ def _matmul_shape(x: Tensor, *flat: Any) -> Tensor:
 
 def _dequantize_shape(dtype: torch.dtype, *flat: Any) -> Tensor:
     weight = _unflatten(*flat)
-    return weight.qweight.new_empty(weight.layout.shape, dtype=dtype)
+    return weight.codes.new_empty(weight.layout.shape, dtype=dtype)
 
 
 _library = torch.library.Library("compat_patches", "FRAGMENT")

@@ -1,8 +1,8 @@
 """The binding of a list of experts to the grouped kernel, for as long as the kernel computes what they would.
 
 The experts stay ordinary modules, and the kernel reads their tensors through tables of addresses. So every call checks
-that they are as they were. An expert takes part by having `projection_names` (gate, up, down) and `act_fn`, and a layer
-by having `packed_weight()`.
+that they are as they were. An expert takes part if its class is ours, or a patch has given that very class
+`projection_names` (gate, up, down), and a layer likewise by `packed_weight()`.
 """
 
 from __future__ import annotations
@@ -10,7 +10,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable
 from itertools import chain
-from types import MethodType
 from typing import Any
 
 import torch
@@ -21,12 +20,11 @@ from ..engine.settings import active
 from ..formats import PackedWeight
 from ..kernels import LinearKernel, WeightSpec, choose_kernel, triton
 from ..kernels.triton.matmul.weight_table import NotGroupable, WeightTable, weight_tables
-from .binding import BINDING, Transient
+from .binding import BINDING, Transient, WeakWeight, weight_on_our_kernels
 from .expert_gradients import FrozenExperts
-from .snapshot import Snapshot, call_slots, outline_of, tensor_slots
+from .experts_watch import outline_of, settings_of, snapshot_of
+from .known_code import has_global_hooks, is_known_activation, is_silu, only_computes, runs_own_code
 from .tracing import is_capturing, is_eager
-
-_SILU = ("SiLU", "SiLUActivation")  # torch's and transformers'
 
 RunExperts = Callable[[Tensor, Tensor, Tensor], Tensor]  # of (x, topk_ids, topk_weights)
 Tables = tuple[WeightTable, ...]  # of one product
@@ -34,54 +32,50 @@ Tables = tuple[WeightTable, ...]  # of one product
 
 class ExpertsBinding(Transient):
     def __init__(self, experts: nn.Module, previous: ExpertsBinding | None) -> None:
-        _, *modules = experts.modules()
-        slots = chain(call_slots(experts), *map(call_slots, modules), *map(tensor_slots, modules))
-        self.snapshot = Snapshot([experts, *modules], slots)
-        self._outline = outline_of([experts, *modules])
-        self.declined = ""  # why the last call was left to the loop over the experts
         # A graph holds only a table's address, and we cannot tell when it dies. So these last as long as the block.
         self._captured: list[object] = previous._captured if previous else []
-        act_fn = getattr(next(experts.children()), "act_fn", None)
-        self._act_fn: Any = None if type(act_fn).__name__ in _SILU else act_fn
         self._dense_kernels: dict[tuple[torch.dtype, str], list[list[LinearKernel]]] = {}  # for a backward pass
         self._tables: tuple[Tables, Tables] | str
         try:
-            self._tables = _tables(experts, modules)
+            weights = _weights_of(experts)
+            self._act_fn, self._tables = _activation_of(experts), _tables(weights)
+            self._weights = [list(map(WeakWeight, own)) for own in weights]
         except NotGroupable as reason:
             self._tables = str(reason)
+        # Last, since asking a layer for its weight may change that weight's form.
+        self.snapshot, self._outline = snapshot_of(experts), outline_of(experts)
 
     def is_current(self, experts: nn.Module, x: Tensor) -> bool:
-        """The whole check outlasts a single token's work, so that gets a quick one. Any prompt gets the whole."""
+        """The snapshot takes longer to read than a single token's work, so that asks the outline first."""
         if x.numel() > x.shape[-1] or self.obstacle:
             return self.snapshot.is_current()
         if self._outline.is_current():
             return self.snapshot.is_alive()
-        self._outline = outline_of(list(experts.modules()))
-        return self.snapshot.is_current()
+        if is_current := self.snapshot.is_current():
+            self._outline = outline_of(experts)
+        return is_current
 
     @property
     def obstacle(self) -> str | None:
         """What keeps these experts off the kernel, whatever their input."""
         return self._tables if isinstance(self._tables, str) else None
 
-    def runner(
-        self, x: Tensor, top_k: int, router_tensors: Iterable[Tensor], trainable: nn.Module | None
-    ) -> RunExperts | None:
-        """`trainable` is the list of experts, if the caller wants the kernel in training too."""
-        found = self._runner_or_reason(x, top_k, router_tensors, trainable)
-        self.declined = found if isinstance(found, str) else ""
+    def runner(self, x: Tensor, top_k: int, router_tensors: Iterable[Tensor], may_train: bool) -> RunExperts | None:
+        found = self._runner_or_reason(x, top_k, router_tensors, may_train)
         if isinstance(found, str):
             note("experts", f"a block of experts ran as a Python loop, because {found}")
             return None
         return found
 
     def _runner_or_reason(
-        self, x: Tensor, top_k: int, router_tensors: Iterable[Tensor], trainable: nn.Module | None
+        self, x: Tensor, top_k: int, router_tensors: Iterable[Tensor], may_train: bool
     ) -> RunExperts | str:
         if isinstance(self._tables, str):
             return self._tables
+        if has_global_hooks():
+            return "torch has a hook for all modules"
         is_training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in chain([x], router_tensors))
-        if is_training and (trainable is None or torch._C._are_functorch_transforms_active()):
+        if is_training and (not may_train or torch._C._are_functorch_transforms_active()):
             return "a gradient is needed"
         if x.dtype not in (torch.float16, torch.bfloat16):
             return f"its input is {x.dtype}"
@@ -102,10 +96,10 @@ class ExpertsBinding(Transient):
         elif kernel.loop_is_faster(x.numel() // x.shape[-1], top_k):
             return "that is faster for so many tokens"
         run = functools.partial(kernel.run, gate_up, down, self._act_fn)
-        return self._with_gradients(run, trainable, x.dtype) if is_training else run
+        return self._with_gradients(run, x.dtype) if is_training else run
 
-    def _with_gradients(self, run: RunExperts, experts: Any, dtype: torch.dtype) -> RunExperts | str:
-        weights = [[each._modules[name].packed_weight() for name in each.projection_names] for each in experts]
+    def _with_gradients(self, run: RunExperts, dtype: torch.dtype) -> RunExperts | str:
+        weights = [[weight() for weight in own] for own in self._weights]
         if any(weight.bias is not None and weight.bias.requires_grad for weight in chain.from_iterable(weights)):
             return "a bias needs a gradient"
         if (key := (dtype, active.kernels)) not in self._dense_kernels:
@@ -143,7 +137,7 @@ def grouped_runner(
             note("experts", "a block of experts was captured before its first call, which makes its table of addresses")
             return None
         binding = bind_experts(experts)
-    return binding.runner(x, top_k, router_tensors, experts if may_train else None)
+    return binding.runner(x, top_k, router_tensors, may_train)
 
 
 def grouped_forward(
@@ -156,43 +150,43 @@ def grouped_forward(
     return run(x, topk_ids, topk_weights) if run else None
 
 
-def only_computes(module: nn.Module) -> bool:
-    """Whether a call of the module does nothing but run its class's `forward`.
-
-    Over several GPUs, accelerate hooks every module just to move its input. That does not count.
-    """
-    # Once it has been asked for hidden states, transformers leaves hooks that do nothing in other calls.
-    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-    if any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks):
-        return False
-    attributes = vars(module)
-    if "_hf_hook" in attributes:
-        hook = attributes["_hf_hook"]
-        is_move = type(hook).__name__ == "AlignDevicesHook" and not hook.offload
-        return is_move and isinstance(attributes.get("forward"), functools.partial)
-    own = MethodType(type(module).forward, module)  # which is what removing a wrapper leaves
-    return bool(attributes.get("forward", own) == own) and attributes.get("_compiled_call_impl") is None
-
-
-def _tables(experts: nn.Module, modules: list[nn.Module]) -> tuple[Tables, Tables]:
-    if not all(map(only_computes, modules)):
+def _weights_of(experts: nn.Module) -> list[list[PackedWeight]]:
+    _, *modules = experts.modules()
+    if not all(map(only_computes, modules)) or any(m._backward_hooks or m._backward_pre_hooks for m in modules):
         raise NotGroupable("an expert has a hook, or is offloaded")
     if next(experts.parameters(), None) is not None:
         raise NotGroupable("an expert has an adapter, or a layer that is not packed")
-    gate, up, down = zip(*map(_projections, experts._modules.values()))
-    if len({type(expert.act_fn) for expert in experts.children()}) > 1:
-        raise NotGroupable("the experts differ in their activation")
-    fits = gate[0].layout.shape == up[0].layout.shape == down[0].layout.shape[::-1]
-    if not fits or gate[0].device != down[0].device:
-        raise NotGroupable("the projections of an expert do not fit together")
-    return weight_tables([gate, up]), weight_tables([down])
+    return list(map(_projections, experts._modules.values()))
 
 
 def _projections(expert: Any) -> list[PackedWeight]:
     layers = [getattr(expert, name) for name in getattr(expert, "projection_names", ())]
-    # PEFT's wrappers are asked by their class: they would pass the question on to the layer inside.
-    weights = [layer.packed_weight() for layer in layers if hasattr(type(layer), "packed_weight")]
+    weights = list(map(weight_on_our_kernels, layers))
     has_state = any(child.state_dict() for child in expert.children() if child not in layers)
     if has_state or len(weights) != 3 or any(weight is None for weight in weights):
         raise NotGroupable("an expert is not three layers on our kernels and an activation without tensors")
-    return weights
+    for module, mark in ((expert, "projection_names"), *((layer, "packed_weight") for layer in layers)):
+        if not runs_own_code(module, mark):
+            raise NotGroupable(f"the class {type(module).__name__} in an expert is not a known one, or was changed")
+    return [weight for weight in weights if weight is not None]
+
+
+def _activation_of(experts: Any) -> Callable[[Tensor], Tensor] | None:
+    """The one that stands for all. None is SiLU, which the kernel has built in."""
+    first, *others = all_of = [expert.act_fn for expert in experts.children()]
+    if not all(map(is_known_activation, all_of)):
+        raise NotGroupable("an expert's activation is not one of torch's or transformers', or was changed")
+    if all(map(is_silu, all_of)):
+        return None
+    kind = (lambda each: (type(each), settings_of(each))) if isinstance(first, nn.Module) else id
+    if any(type(other) is not type(first) or kind(other) != kind(first) for other in others):
+        raise NotGroupable("the experts differ in their activation")
+    return first  # type: ignore[no-any-return]
+
+
+def _tables(weights: list[list[PackedWeight]]) -> tuple[Tables, Tables]:
+    gate, up, down = zip(*weights)
+    fits = gate[0].layout.shape == up[0].layout.shape == down[0].layout.shape[::-1]
+    if not fits or gate[0].device != down[0].device:
+        raise NotGroupable("the projections of an expert do not fit together")
+    return weight_tables([gate, up]), weight_tables([down])

@@ -5,19 +5,20 @@ from __future__ import annotations
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, repeat
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
+
+from ..formats.affine import is_followed
+from ..formats.fingerprint import fingerprint, is_slow_to_read
+from .stored_tensor import StoredTensor
 
 # A dictionary of a module, a key in it, and the function that sums up the value there.
 Slot = tuple[dict[str, Any], str, Callable[[Any], Any]]
 
-LOAD_COUNT = "_load_count"  # an attribute that grows when a layer's state is loaded in place
 _call = getattr(operator, "call", lambda function, value: function(value))  # from Python 3.11
 _identity = object.__hash__  # as telling as `id`, which takes five times as long once filelock has set its audit hook
-_version = operator.attrgetter("_version")
+_stamp = operator.attrgetter("whole.held.stamp")
 
 
 class Snapshot:
@@ -28,7 +29,7 @@ class Snapshot:
         self._tables = tables
         self._state = self._read()
         values = list(map(dict.get, tables, self._keys))
-        tensors = [value for value in values if isinstance(value, Tensor)]
+        tensors = list(_memory_of(values))
         # Once these are freed, something else may come to have their address or id.
         mortals = (*modules, *tensors, *map(Tensor.untyped_storage, tensors))
         expire: Callable[[object], None] = lambda _: tables.clear()  # noqa: E731
@@ -44,28 +45,64 @@ class Snapshot:
     def is_alive(self) -> bool:
         return bool(self._tables)
 
-    def pin(self) -> list[object]:
-        """Holding this list keeps the modules and their memory alive, as a CUDA graph that reads them needs."""
-        return [death() for death in self._deaths]
-
     def _read(self) -> list[Any]:
         """This runs on every call of a layer, so the loops are left to C."""
         return list(map(_call, self._readers, map(dict.get, self._tables, self._keys)))
 
 
 def tensor_slots(module: nn.Module) -> Iterator[Slot]:
-    """Notices when one of the module's own tensors moves or is replaced, and when its g_idx is written to."""
+    """Notices a change in anything that a launch over the module's own tensors bakes in.
+
+    That is a tensor's address and form, the order that g_idx gives, and whether a bias of zeros can be skipped.
+    """
     attributes = vars(module)
-    tables: list[dict[str, Any]] = [module._buffers, module._parameters]
-    held = [(table, name) for table in tables for name in table]
+    held = [
+        (table, name)
+        for table in _tables_of(module)
+        for name in table
+        if name not in attributes.get("record_names", ())
+    ]
     if "bias" in attributes:  # upstream's layers have no buffer for a bias that is absent
         held.append((attributes, "bias"))
     for table, name in held:
-        yield table, name, Tensor.data_ptr if isinstance(table[name], Tensor) else type
-        if name == "g_idx" and table[name] is not None and not table[name].is_inference():
-            yield table, name, _version
-    if held:
-        yield attributes, LOAD_COUNT, repr
+        tensor = table[name]
+        if not isinstance(tensor, Tensor):
+            yield table, name, type
+        elif type(tensor) is StoredTensor:
+            yield table, name, _stamp if tensor.whole else _identity
+        elif type(tensor) is Tensor and is_fingerprinted(module, name):
+            yield table, name, _followed_address if is_followed(tensor) else fingerprint
+            if not is_slow_to_read(tensor):  # elsewhere, asking for its address would count as a write
+                yield table, name, Tensor.data_ptr
+        else:
+            yield table, name, Tensor.data_ptr
+
+
+def is_fingerprinted(module: nn.Module, name: str) -> bool:
+    """Whether the choice of a kernel rests on this tensor's values."""
+    return name.endswith("g_idx") or (name == "bias" and bool(vars(module).get("skips_zero_bias")))
+
+
+def held_tensors(module: nn.Module) -> Iterator[Tensor]:
+    """Those that last for as long as the module's `tensor_slots` stay as they are."""
+    return _memory_of([vars(module).get("bias"), *(each for table in _tables_of(module) for each in table.values())])
+
+
+def _tables_of(module: nn.Module) -> list[dict[str, Any]]:
+    holder = vars(module).get("_holder")
+    return [module._buffers, module._parameters, *([holder.implied] if holder else [])]
+
+
+def _memory_of(values: Iterable[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if type(value) is StoredTensor:
+            yield from (each for each in (value.held, value.order) if each is not None)
+        elif isinstance(value, Tensor):
+            yield value
+
+
+def _followed_address(g_idx: Tensor) -> int:
+    return g_idx.data_ptr() if is_followed(g_idx) else 0
 
 
 def call_slots(module: nn.Module) -> Iterator[Slot]:
@@ -75,23 +112,6 @@ def call_slots(module: nn.Module) -> Iterator[Slot]:
     yield attributes, "forward", _identity
     if module._modules:
         yield attributes, "_modules", _child_ids
-
-
-def outline_of(modules: list[nn.Module]) -> Snapshot:
-    """A snapshot that is read in a third of the time of one of all the modules' slots. It looks into no tensor.
-
-    So it misses a write into g_idx, and a new `.data` for as long as something keeps the old memory alive.
-    """
-    tables: list[dict[str, Any]] = [t for m in modules for t in (m._modules, m._buffers, m._parameters) if t]
-    return Snapshot(modules, [({"outline": (tables, list(map(vars, modules)))}, "outline", _read_outline)])
-
-
-def _read_outline(outline: tuple[list[dict[str, Any]], list[dict[str, Any]]]) -> tuple[object, ...]:
-    tables, attributes = outline
-    held = list(map(_identity, chain.from_iterable(map(dict.values, tables))))
-    loads = list(map(dict.get, attributes, repeat(LOAD_COUNT)))
-    forwards = list(map(dict.get, attributes, repeat("forward")))
-    return RemovableHandle.next_id, held, loads, forwards  # torch counts every hook that is added, anywhere
 
 
 def _child_ids(children: dict[str, nn.Module]) -> list[int]:

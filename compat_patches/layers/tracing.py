@@ -17,6 +17,12 @@ def is_eager(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and not is_compiling() and not is_jit_tracing()
 
 
+def is_transformed() -> bool:
+    """Whether new tensors may be wrapped, fake or recorded, and so must not be kept."""
+    in_torch = torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack()
+    return bool(is_compiling() or is_jit_tracing() or in_torch)
+
+
 def is_capturing(tensor: torch.Tensor) -> bool:
     """Whether work on this tensor would go into a CUDA graph."""
     if not tensor.is_cuda:

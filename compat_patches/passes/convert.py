@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..layers.binding import weight_on_our_kernels
 from ..layers.linear import PackedModule, QuantizedLinear
 
 _TORCHS_OWN = set(vars(nn.Module()))
@@ -16,14 +17,13 @@ _ACCELERATES = {"_hf_hook", "_old_forward", "forward"}
 
 
 def packed_layers(model: nn.Module) -> dict[str, Any]:
-    """By path: ours, and upstream's that a patch has put on our kernels."""
+    """By path."""
     return {path: module for path, module in model.named_modules() if is_packed(module)}
 
 
 def is_packed(module: Any) -> bool:
-    if isinstance(module, PackedModule):
-        return True
-    return hasattr(type(module), "packed_weight") and module.packed_weight() is not None
+    """Whether it is one of our packed modules, or one of upstream's layers that a patch has put on our kernels."""
+    return isinstance(module, PackedModule) or weight_on_our_kernels(module) is not None
 
 
 def uncounted_weights(model: nn.Module) -> int:
@@ -46,7 +46,7 @@ def adopt_layers(model: nn.Module) -> None:
     for layer in packed_layers(model).values():
         if not isinstance(layer, PackedModule):
             ours = QuantizedLinear(weight := layer.packed_weight())
-            ours.dense_dtype = getattr(model, "dtype", weight.scales.dtype)
+            ours.dense_dtype = getattr(model, "dtype", weight.tensors["scales"].dtype)
             _become(layer, QuantizedLinear, vars(ours))
 
 
@@ -56,12 +56,14 @@ def make_dense(layer: Any, dtype: torch.dtype | None = None) -> None:
     weight = nn.Parameter(layer.dense_weight(), requires_grad=False)
     if isinstance(layer, QuantizedLinear):
         linear = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
-        linear.weight, bias = weight, layer.packed_weight().bias
+        linear.weight, bias = weight, None if layer.bias_is_zero else layer.bias
         if bias is not None:
             linear.bias = nn.Parameter(bias.detach().to(weight.dtype), bias.requires_grad)
         _become(layer, nn.Linear, vars(linear))
     else:  # a router, which keeps its own class and attributes
-        _remove(layer, [*layer.layout.tensor_names.values(), "layout", "dense_dtype", "storage", "records"])
+        _remove(
+            layer, [*layer.storage.parts(), *layer.record_names, "dense_dtype", "storage", "record_names", "_holder"]
+        )
         layer.__class__ = layer.dense_class
         layer.weight = weight
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..layers.linear import PackedModule
 from .convert import adopt_layers, make_dense, packed_layers
 from .memory import free_bytes
 from .shard import is_divided, is_held_by_fsdp
@@ -71,8 +72,9 @@ def _check_room(layers: Iterable[Any], bytes_per_weight: int, spare_weights: int
     largest: Counter[torch.device] = Counter()
     for layer in layers:
         layout = getattr(layer, "layout", None) or layer.packed_weight().layout
-        device, weights = layer.qweight.device, layout.in_features * layout.out_features
-        freed = 0 if device.type == "cpu" else layer.qweight.nbytes  # on the CPU it may be a file's memory map
+        codes = layer.codes if isinstance(layer, PackedModule) else layer.packed_weight().codes
+        device, weights = codes.device, layout.in_features * layout.out_features
+        freed = 0 if device.type == "cpu" else codes.nbytes  # on the CPU it may be a file's memory map
         growth[device] += weights * bytes_per_weight - freed
         largest[device] = max(largest[device], weights)
     for device, added in growth.items():

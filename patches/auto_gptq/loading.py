@@ -75,7 +75,7 @@ def _mend_zero_points(model: Any, checked: Checked) -> None:
             continue
         weight = storage.read(tensors)
         as_read = replace(weight.layout, zero_offset=0 if is_marked_v2(layer) else 1)  # type: ignore[call-arg]
-        qzeros = as_read.pack_zeros(weight.layout.unpack_zeros(weight.zeros))
+        qzeros = as_read.pack_zeros(weight.layout.unpack_zeros(weight.tensors["zeros"]))  # type: ignore[attr-defined]
         if layer.qzeros.is_meta or qzeros.equal(tensors["qzeros"]):  # it is offloaded, or the trouble lies elsewhere
             raise ValueError(f"auto-gptq would misread this checkpoint: {peculiarity}. Load it with from_pretrained.")
         layer.qzeros = qzeros.to(layer.qzeros.device)

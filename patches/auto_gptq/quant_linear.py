@@ -52,7 +52,8 @@ def _weight_of(layer: Any) -> PackedWeight | None:
     zero_offset = 0 if is_marked_v2(layer) else 1
     layout = GptqLayout(layer.bits, layer.infeatures, layer.outfeatures, layer.group_size, zero_offset)
     qweight, scales, qzeros = get_buffer(layer, "qweight"), get_buffer(layer, "scales"), get_buffer(layer, "qzeros")
-    return PackedWeight(layout, qweight, scales, qzeros, g_idx, get_buffer(layer, "bias"))
+    tensors = {"qweight": qweight, "scales": scales, "zeros": qzeros, **({} if g_idx is None else {"g_idx": g_idx})}
+    return PackedWeight(layout, tensors, get_buffer(layer, "bias"))
 
 
 def _was_rewritten(layer: Any) -> bool:

@@ -28,7 +28,8 @@ def replace_layer(module: ModuleType, editor: Editor) -> None:
         if extension_runs and qweight.is_cuda:
             return None
         layout = AwqLayout(self.w_bit, self.in_features, self.out_features, self.group_size)
-        return PackedWeight(layout, qweight, get_buffer(self, "scales"), get_buffer(self, "qzeros"), None, self.bias)
+        tensors = {"qweight": qweight, "scales": get_buffer(self, "scales"), "zeros": get_buffer(self, "qzeros")}
+        return PackedWeight(layout, tensors, self.bias)
 
     def layer_forward(original: Function) -> Function:
         def forward(self: Any, x: Tensor) -> Any:
@@ -73,4 +74,4 @@ def _weight_of(qweight: Tensor, scales: Tensor, qzeros: Tensor, bias: Tensor | N
             "are not [K, N/8] and [K/group_size, N]"
         )
     layout = AwqLayout(4, qweight.shape[0], qweight.shape[1] * 8, qweight.shape[0] // scales.shape[0])
-    return PackedWeight(layout, qweight, scales, qzeros, None, bias)
+    return PackedWeight(layout, {"qweight": qweight, "scales": scales, "zeros": qzeros}, bias)

@@ -16,7 +16,7 @@ def launcher_for(bits: int, original: Function) -> Function:
         if type(qweight) is not Tensor:  # its PackedTensor subclass slows every access, and would spread to the output
             qweight = qweight.as_subclass(Tensor)
         layout, bias = HqqLayout(bits, qweight.shape[-1], N, groupsize), None if bias is None else bias.flatten()
-        return quantized_linear(a, PackedWeight(layout, qweight, scales, zeros, None, bias))
+        return quantized_linear(a, PackedWeight(layout, {"qweight": qweight, "scales": scales, "zeros": zeros}, bias))
 
     def width_from_weight(
         groupsize: int, a: Tensor, qweight: Tensor, scales: Tensor, zeros: Tensor, bias: Tensor | None = None

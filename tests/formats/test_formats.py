@@ -1,9 +1,9 @@
-"""Each format's unpack, pack, slice and concatenate against the oracle."""
+"""Each format's dequantize, pack and slice against the oracle."""
 
 import pytest
 import torch
 
-from compat_patches.formats import INPUTS, OUTPUTS, PackedWeight
+from compat_patches.formats import INPUTS, OUTPUTS
 from tests.kernels.calls import packed
 from tests.oracle import random_weight
 
@@ -27,49 +27,31 @@ def oracle(request):
     return random_weight(*CASES.get(request.param, CASES["gptq"]), **options)
 
 
-def halves(weight, axis):
-    size = weight.layout.shape[axis]
-    return [weight.slice(axis, 0, size // 2), weight.slice(axis, size // 2, size)]
-
-
 def test_packing_inverts_unpacking(oracle):
-    weight = packed(oracle)
+    layout, tensors, _ = weight = packed(oracle)
     assert torch.equal(weight.dequantize(torch.float64), oracle.dense)
-    torch.testing.assert_close(
-        PackedWeight.pack(weight.layout, weight.unpack()).tensors(), weight.tensors(), rtol=0, atol=0
-    )
+    codes, zeros = layout.unpack_codes(oracle.qweight, 0, layout.in_features), layout.unpack_zeros(oracle.zeros)
+    torch.testing.assert_close(layout.pack(codes, oracle.scales, zeros, oracle.g_idx).tensors, tensors, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("axis", [INPUTS, OUTPUTS])
-def test_slices_hold_their_part_of_the_product(oracle, axis):
-    bias = torch.randn(oracle.layout[3]).half()
-    parts = halves(packed(oracle, bias), axis)
-    for part, want in zip(parts, oracle.dense.chunk(2, axis)):
-        part.check()
-        assert torch.equal(part.dequantize(torch.float64), want)
-    assert torch.equal(torch.cat([part.bias for part in parts if part.bias is not None]), bias)
-
-
-@pytest.mark.parametrize("axis", [INPUTS, OUTPUTS])
-def test_concatenating_inverts_slicing(oracle, axis):
+def test_slices_hold_their_part_of_the_weight_and_join_again(oracle, axis):
     weight = packed(oracle, torch.randn(oracle.layout[3]).half())
-    parts = halves(weight, axis)
-    if (oracle.layout[0], axis) == ("hqq", OUTPUTS):  # each part has its own groups, and HQQ's interleave
-        with pytest.raises(ValueError, match="cannot hold these 8 groups"):
-            PackedWeight.concatenate(parts, axis)
+    size = weight.layout.shape[axis]
+    if size % 64 or (oracle.layout[0], axis) == ("hqq", OUTPUTS):
+        with pytest.raises(ValueError, match=r"only at multiples of 32|do not fit|run along the outputs"):
+            weight.slice(axis, 0, size // 2)
         return
-    whole = PackedWeight.concatenate(parts, axis)
-    whole.check()
-    assert torch.equal(whole.dequantize(torch.float64), oracle.dense) and torch.equal(whole.bias, weight.bias)
+    (first, dims), (second, _) = weight.slice(axis, 0, size // 2), weight.slice(axis, size // 2, size)
+    assert torch.equal(torch.cat([part.dequantize(torch.float64) for part in (first, second)], axis), oracle.dense)
+    assert torch.equal(torch.cat([first.bias, second.bias]) if axis == OUTPUTS else second.bias, weight.bias)
+    both = {n: torch.cat([t, second.tensors[n]], dims[n]) if n in dims else t for n, t in first.tensors.items()}
+    assert all(torch.equal(t, weight.tensors[name]) for name, t in weight.layout.joined(both, first.layout).items())
 
 
-def test_what_a_format_cannot_hold_is_refused():
-    awq, gptq = (packed(random_weight(name, 128, 64, 32, act_order=name == "gptq")) for name in ("awq", "gptq"))
-    with pytest.raises(ValueError, match="outputs of 8"):
+def test_a_cut_through_a_word_or_into_tiny_groups_is_refused():
+    awq = packed(random_weight("awq", 128, 64, 32))
+    with pytest.raises(ValueError, match="qweight can be cut only at multiples of 8 outputs, not from 0 to 12"):
         awq.slice(OUTPUTS, 0, 12)
-    with pytest.raises(ValueError, match="cannot hold these 3 groups"):
-        awq.slice(INPUTS, 16, 79)
-    with pytest.raises(ValueError, match="different formats"):
-        PackedWeight.concatenate([awq, gptq], OUTPUTS)
-    with pytest.raises(ValueError, match="grouped differently"):
-        PackedWeight.concatenate([gptq, packed(random_weight("gptq", 128, 64, 32))], OUTPUTS)
+    with pytest.raises(ValueError, match="64 inputs do not fit group_size=32"):
+        awq.slice(INPUTS, 16, 80)

@@ -5,7 +5,9 @@ from compat_patches.layers.functional import dense_weight, quantized_linear
 def packed(weight, bias=None):
     """The oracle's weight as the product takes it."""
     name, *sizes, zero_offset = weight.layout
-    return PackedWeight(FORMATS[name](*sizes, *[zero_offset] * (name == "gptq")), *weight[1:5], bias)
+    tensors = {name: getattr(weight, name) for name in ("qweight", "scales", "zeros", "g_idx")}
+    layout = FORMATS[name](*sizes, *[zero_offset] * (name == "gptq"))
+    return PackedWeight(layout, {name: tensor for name, tensor in tensors.items() if tensor is not None}, bias)
 
 
 def linear(x, weight, bias=None):

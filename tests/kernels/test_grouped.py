@@ -1,6 +1,7 @@
 """The grouped kernel against a float64 loop over the experts, and the cases in which it must stand back."""
 
 import copy
+import functools
 import gc
 import weakref
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 import compat_patches
+from compat_patches.engine.messages import latest_note
 from compat_patches.kernels.triton.runtime import launcher
 from compat_patches.layers.experts import Experts, GatedExpert
 from compat_patches.layers.linear import QuantizedLinear
@@ -124,7 +126,7 @@ def test_moved_swapped_and_reloaded_weights_are_followed(tokens, device):
     still_alive = layer.scales
     layer.scales, layer.exact = still_alive * 2, layer.exact * 2
     assert_right(experts, *routing)
-    layer.scales.data, layer.exact = layer.scales * 2, layer.exact * 2
+    still_alive, layer.scales.data, layer.exact = layer.scales.data, layer.scales * 2, layer.exact * 2
     assert_right(experts, *routing)
     still_alive = experts.state_dict(keep_vars=True)
     assert_right(experts._apply(torch.clone), *routing)
@@ -168,6 +170,37 @@ def learnt_activation(experts, x, shares):
         expert.act_fn = torch.nn.PReLU().to(x)
 
 
+class Steered(GatedExpert):
+    def forward(self, x):
+        return super().forward(x) + 1
+
+
+class SiLU(torch.nn.Tanh):
+    """Only its name is known."""
+
+
+def subclass(experts, x, shares):
+    experts[3].__class__ = Steered
+
+
+def subclass_of_a_layer(experts, x, shares):
+    experts[3].w2.__class__ = type("Doubled", (QuantizedLinear,), {"forward": lambda self, x: 2 * x})
+
+
+def namesake(experts, x, shares):
+    for expert in experts:
+        expert.act_fn = SiLU()
+
+
+def function(experts, x, shares):
+    del experts[3].act_fn
+    experts[3].act_fn = torch.tanh
+
+
+def backward_hook(experts, x, shares):
+    experts[3].register_full_backward_hook(lambda *_: None)
+
+
 def input_gradient(experts, x, shares):
     x.requires_grad_()
 
@@ -181,6 +214,11 @@ REASONS = {
     wrap: "not three layers",
     override: "hook",
     learnt_activation: "not packed",
+    subclass: "Steered",
+    subclass_of_a_layer: "Doubled",
+    namesake: "activation is not",
+    function: "differ in their activation",
+    backward_hook: "hook",
     input_gradient: "gradient",
     router_gradient: "gradient",
 }
@@ -193,7 +231,39 @@ def test_the_kernel_stands_back_and_says_why(change, reason, device):
     assert grouped(experts, x, chosen, shares) is not None
     change(experts, x, shares)
     assert grouped(experts, x, chosen, shares) is None
-    assert reason in experts._binding.declined
+    assert reason in latest_note("experts")
+
+
+@pytest.mark.parametrize("kind", [GatedExpert, QuantizedLinear, torch.nn.SiLU])
+def test_it_stands_back_while_a_class_has_another_forward_or_torch_a_global_hook(kind, device, monkeypatch):
+    experts = block("awq", device, count=2, hidden=32, inner=32)
+    routing, forward = routed(experts, 1), kind.forward
+    assert_right(experts, *routing)
+    with monkeypatch.context() as during:
+        during.setattr(kind, "forward", functools.wraps(forward)(lambda self, x: 2 * forward(self, x)))
+        assert grouped(experts, *routing) is None
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
+        assert grouped(experts, *routing) is None
+    assert_right(experts, *routing)
+
+
+def test_an_activations_settings_are_followed(device):
+    experts = block("awq", device, count=2, hidden=32, inner=32)
+    routing = routed(experts, 1)
+    for expert in experts:
+        expert.act_fn = torch.nn.LeakyReLU()
+    assert_right(experts, *routing)
+    experts[1].act_fn.negative_slope = 2
+    assert grouped(experts, *routing) is None
+
+
+def test_a_g_idx_that_is_written_through_its_data_is_followed(device):
+    experts, other = (block(kind, device, count=2, hidden=64, inner=64) for kind in ("gptq", "gptq-act-order"))
+    routing = routed(experts, 1)
+    assert_right(experts, *routing)
+    for own, new in zip(experts.buffers(), other.buffers()):
+        own.data.copy_(new)
+    assert_right(other, *routing, run=lambda _, *routing: grouped(experts, *routing))
 
 
 def test_the_loop_gives_the_same(device, monkeypatch):

@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import compat_patches
+from compat_patches.engine.messages import latest_note
+from compat_patches.kernels.reference import ReferenceKernel
 from compat_patches.layers.linear import QuantizedLinear
 from compat_patches.passes.prepare import prepare
 from tests.kernels.calls import packed
@@ -34,17 +36,18 @@ def test_other_models_and_the_patches_leave_it_alone(called, device):
     other.load_state_dict(other.state_dict())
     compat_patches.apply()
     layer(x)
-    assert layer._binding is binding and binding.declined == ""
+    assert layer._binding is binding
 
 
 def test_it_says_why_triton_does_not_run_and_undo_ends_the_preference(patches, device):
     (layer, weight), x = our_layer(128, 128, device=device), torch.randn(1, 128, device=device).half()
     patches(COMPAT_PATCHES_KERNELS="torch")
     assert_product(layer(x), x, weight)
-    assert "COMPAT_PATCHES_KERNELS" in layer._binding.declined
+    assert "COMPAT_PATCHES_KERNELS" in latest_note("kernels")
+    assert type(layer._binding.kernel(x.dtype)) is ReferenceKernel
     compat_patches.undo()
     assert_product(layer(x), x, weight)
-    assert layer._binding.declined == ""
+    assert type(layer._binding.kernel(x.dtype)) is not ReferenceKernel
 
 
 def test_a_bias_that_is_added_later_counts(called):
@@ -59,13 +62,11 @@ def test_it_is_not_copied_and_a_pickle_does_not_name_it(called):
 
 
 @pytest.mark.parametrize("build", [our_layer, awq_layer, gptq_layer])
-def test_a_weight_is_freed_at_once_unless_it_is_pinned(build, patches, device):
+def test_a_weight_is_freed_at_once(build, patches, device):
     layer = build(128, 128, device=device)[0]
     layer(torch.randn(1, 128, device=device).half())
-    words, scales, pin = weakref.ref(layer.qweight), weakref.ref(layer.scales), layer._binding.snapshot.pin()
+    words, scales = weakref.ref(layer.qweight), weakref.ref(layer.scales)
     layer.qweight = layer.qweight.clone()
-    assert words() is not None
-    del pin
     assert words() is None
     layer(torch.randn(1, 128, device=device).half())
     del layer

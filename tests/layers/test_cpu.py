@@ -1,4 +1,4 @@
-"""On the CPU, a layer takes the form of torch's int4 operator, or else goes through its weight in blocks."""
+"""On the CPU, a layer takes the layout of one of torch's 4-bit operators, or else goes through its weight in blocks."""
 
 import copy
 import pickle
@@ -8,10 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from compat_patches import kernels
-from compat_patches.formats.cpu_blocks import CpuBlocks, outputs_per_block
+from compat_patches.formats.cpu_layouts import CpuBlocks, CpuRows, outputs_per_block
 from compat_patches.kernels import blockwise, cpu
-from compat_patches.kernels.device import gpu_info
 from compat_patches.layers.linear import QuantizedLinear
 from compat_patches.passes.prepare import prepare
 from compat_patches.passes.shard import hand_to_fsdp
@@ -20,7 +18,8 @@ from tests.oracle import TOLERANCE, assert_product, random_weight, relative_erro
 from tests.processes import run_python
 from tests.training.twins import logits, write_twins
 
-ROUNDING = 4e-3  # of the operator, which works in bfloat16
+ROUNDING = {torch.bfloat16: 6e-3, torch.float16: 4e-4, torch.float32: 2e-6}
+LAYOUTS = {torch.bfloat16: CpuBlocks, torch.float16: CpuRows, torch.float32: CpuRows}
 WEIGHTS = {
     "awq": ("awq", 384, 192, 128, {}),
     "gptq": ("gptq", 384, 192, 32, {}),
@@ -31,19 +30,8 @@ WEIGHTS = {
     "float-zeros": ("float-zeros", 384, 192, 64, {}),
 }
 needs_operator = pytest.mark.skipif(not outputs_per_block(), reason="needs a CPU with AVX2")
-
-
-@pytest.fixture(autouse=True)
-def without_the_interpreter(monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    forget_back_ends()
-    yield
-    forget_back_ends()
-
-
-def forget_back_ends():
-    gpu_info.cache_clear()
-    kernels.choose_kernel.cache_clear()
+both_operators = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+pytestmark = pytest.mark.usefixtures("without_the_interpreter")
 
 
 def weight_of(case):
@@ -51,15 +39,17 @@ def weight_of(case):
     return random_weight(*arguments, **options)
 
 
-def prepared(weight, bias=None):
+def prepared(weight, bias=None, dtype=torch.float32):
     layer = QuantizedLinear(packed(copy.deepcopy(weight), bias)).eval()
+    layer.dense_dtype = dtype
     prepare(layer)
     return layer
 
 
-def converted(weight, bias=None):
-    layer = prepared(weight, bias)
-    assert error_of(layer, weight, bias=bias) < ROUNDING and isinstance(layer.layout, CpuBlocks)
+def converted(weight, bias=None, dtype=torch.float32):
+    layer = prepared(weight, bias, dtype)
+    check(layer, weight, bias=bias)
+    assert isinstance(layer.packed_weight().layout, LAYOUTS[dtype])
     return layer
 
 
@@ -70,6 +60,11 @@ def error_of(layer, weight, rows=(1, 1), dtype=torch.float32, bias=None):
     return relative_error(out, x.double() @ weight.dense + (0 if bias is None else bias))
 
 
+def check(layer, weight, rows=(1, 1), dtype=None, bias=None):
+    dtype = dtype or layer.dense_dtype
+    assert error_of(layer, weight, rows, dtype, bias) < ROUNDING[dtype]
+
+
 def assert_same_state(layer, other):
     state, expected = layer.state_dict(), other.state_dict()
     assert list(state) == list(expected)
@@ -77,128 +72,144 @@ def assert_same_state(layer, other):
 
 
 @needs_operator
+@both_operators
 @pytest.mark.parametrize("case", WEIGHTS)
-def test_the_operator(case):
+def test_no_input_is_rounded_more_than_its_dtype(case, dtype, monkeypatch):
+    for module in (cpu.bags, cpu.int4):
+        monkeypatch.setattr(module, "_WEIGHTS_PER_BLOCK", 1 << 15)
     weight, bias = weight_of(case), torch.randn(192)
-    layer = converted(weight, bias)
-    for rows in [(1, 1), (1, 1), (), (3, 5), (128,)]:
-        for dtype in (torch.float32, torch.float16, torch.bfloat16):
-            assert error_of(layer, weight, rows, dtype, bias) < 1.5 * ROUNDING
-    assert error_of(layer, weight, (129,), bias=bias) < TOLERANCE[torch.float32]
+    layer = converted(weight, bias, dtype)
+    for rows in [(1, 1), (1, 1), (), (2, 2), (3, 5), (50,), (300,)]:
+        for given in ROUNDING:
+            check(layer, weight, rows, given, bias)
+    with torch.autocast("cpu"):
+        for rows in (1, 300):
+            check(layer, weight, (rows,), bias=bias)
     assert error_of(layer, weight, dtype=torch.float64, bias=bias) < 1e-12
-    assert layer(torch.empty(0, layer.in_features)).shape == (0, 192)
+    assert layer(torch.empty(0, layer.in_features, dtype=dtype)).shape == (0, 192)
     with pytest.raises(ValueError, match="the input has shape"):
-        layer(torch.randn(1, 100))
-    assert relative_error(layer.weight.T, weight.dense) < 1e-7
+        layer(torch.randn(1, 100).to(dtype))
+    assert relative_error(layer.packed_weight().dequantize(torch.float32), weight.dense) < 1e-7
     assert_same_state(layer, prepared(weight, bias))
 
 
 @needs_operator
-def test_the_codes_are_held_once_and_change_form_only_at_a_call():
-    weight = weight_of("awq")
+def test_a_long_prompt_on_a_cpu_without_instructions_for_bfloat16(monkeypatch):
+    monkeypatch.setattr(cpu.int4, "_multiplies_bfloat16", lambda: False)
+    weight = weight_of("act-order")
+    check(converted(weight, dtype=torch.bfloat16), weight, (200,))
+
+
+@needs_operator
+def test_the_layout_follows_the_models_dtype_and_changes_only_at_a_call():
+    weight = weight_of("odd-group")
     layer = prepared(weight)
-    assert torch.equal(layer.qweight, weight.qweight)
-    old = weakref.ref(layer.qweight)
+    assert layer.packed_weight().layout == layer.layout
+    old = weakref.ref(layer.packed_weight().codes)
     with torch.inference_mode():
         x = torch.randn(1, 384)
         assert torch.equal(layer(x), layer(x))
-    assert old() is None and not layer.qweight.is_inference()
-    assert sum(t.nbytes for t in layer.buffers()) == sum(t.nbytes for t in weight[1:4])
+    assert old() is None and not layer.packed_weight().codes.is_inference()
+    for dtype, layout in LAYOUTS.items():
+        check(layer.to(dtype), weight)
+        assert isinstance(layer.packed_weight().layout, layout)
 
 
 @needs_operator
+@both_operators
 @pytest.mark.parametrize("case", ["awq", "act-order"])
-def test_training_and_tracing(case):
+def test_training_and_tracing(case, dtype):
     weight = weight_of(case)
-    for layer in (prepared(weight), converted(weight)):
-        x, grad = torch.randn(2, 384, requires_grad=True), torch.randn(2, 192)
+    for layer in (prepared(weight, dtype=dtype), converted(weight, dtype=dtype)):
+        x, grad = torch.randn(2, 384, dtype=dtype, requires_grad=True), torch.randn(2, 192, dtype=dtype)
         out = layer(x)
         out.backward(grad)
         assert_product(out, x, weight)
-        assert relative_error(x.grad, grad.double() @ weight.dense.T) < 2e-6
-    assert error_of(torch.compile(layer, backend="aot_eager", fullgraph=True), weight) < ROUNDING
+        assert relative_error(x.grad, grad.double() @ weight.dense.T) < ROUNDING[dtype]
+    check(torch.compile(layer, backend="aot_eager", fullgraph=True), weight)
 
 
 @needs_operator
+@both_operators
 @pytest.mark.parametrize("case", ["awq", "gptq", "act-order"])
-def test_it_follows_changes(case, device, patches):
+def test_it_follows_changes(case, dtype, device, patches):
     weight, other = weight_of(case), weight_of(case)
-    layer = converted(weight)
-    layer.scales.mul_(2)
-    assert error_of(layer, weight._replace(dense=2 * weight.dense)) < ROUNDING
+    layer = converted(weight, dtype=dtype)
+    layer.scales.data.mul_(2)
+    check(layer, weight._replace(dense=2 * weight.dense))
     layer.load_state_dict(prepared(other).state_dict())
-    assert error_of(layer, other) < ROUNDING
-    assert layer.load_state_dict({}, strict=False).missing_keys == list(layer.state_dict())
-    for name, tensor in prepared(weight).state_dict().items():
-        setattr(layer, name, tensor)
-    assert error_of(layer, weight) < ROUNDING and isinstance(layer.layout, CpuBlocks)
+    check(layer, other)
 
     assert converted(weight).to("meta").qweight.shape == weight.qweight.shape
     x = torch.randn(1, 384, device=device).half()
-    assert relative_error(converted(weight).to(device)(x).cpu(), x.cpu().double() @ weight.dense) < ROUNDING
+    assert relative_error(converted(weight).to(device)(x).cpu(), x.cpu().double() @ weight.dense) < TOLERANCE[x.dtype]
     sharded = converted(weight)
     hand_to_fsdp(sharded)
     assert error_of(sharded, weight) < 2e-6 and torch.equal(sharded.qweight, weight.qweight)
 
     patches(COMPAT_PATCHES_KERNELS="torch")
-    assert error_of(layer, weight) < 2e-6 and error_of(prepared(weight), weight) < 2e-6
+    assert error_of(layer, other) < 2e-6 and layer.packed_weight().layout == layer.layout
 
 
 @needs_operator
-def test_threads_may_share_the_first_call():
+@both_operators
+def test_threads_may_share_the_first_call(dtype):
     weight = weight_of("act-order")
     with ThreadPoolExecutor(4) as pool:
-        for layer in [prepared(weight) for _ in range(5)]:
-            assert max(pool.map(error_of, [layer] * 4, [weight] * 4)) < ROUNDING
+        for layer in [prepared(weight, dtype=dtype) for _ in range(5)]:
+            list(pool.map(check, [layer] * 4, [weight] * 4))
 
 
 ON_ANOTHER_CPU = """
 import pickle, sys, torch
 layer, x, exact = pickle.load(open(sys.argv[1], "rb"))
-print(float((layer(x) - exact).norm() / exact.norm()), layer.qweight.shape[-1])
+print(float((layer(x) - exact).norm() / exact.norm()), layer.packed_weight().codes.shape[-1])
 """
 
 
 @pytest.mark.slow
 @needs_operator
 def test_a_pickle_runs_on_another_cpu(tmp_path, monkeypatch):
-    weight, x = weight_of("act-order"), torch.randn(1, 384)
-    layer = converted(weight)
+    weight, x = weight_of("act-order"), torch.randn(1, 384).bfloat16()
+    layer = converted(weight, dtype=x.dtype)
     (tmp_path / "layer").write_bytes(pickle.dumps((layer, x, x.double() @ weight.dense)))
-    assert isinstance(layer.layout, CpuBlocks)
     monkeypatch.setenv("ATEN_CPU_CAPABILITY", "avx2")
     error, bytes_per_block = run_python("-c", ON_ANOTHER_CPU, tmp_path / "layer").stdout.split()
-    assert float(error) < ROUNDING and bytes_per_block == "16"
+    assert float(error) < ROUNDING[x.dtype] and bytes_per_block == "16"
 
 
-@pytest.mark.parametrize("fault", [lambda *_: 1 / torch.zeros(64, 128), lambda *_: torch.no_such_operator])
-def test_an_operator_that_is_missing_or_reads_another_form_is_not_used(fault, monkeypatch):
-    monkeypatch.setattr(cpu, "_operator", fault)
+@both_operators
+@pytest.mark.parametrize("fault", [lambda out: out.roll(1, -1), lambda out: torch.no_such_operator])
+def test_an_operator_that_is_missing_or_reads_another_layout_is_not_used(fault, dtype, monkeypatch):
+    for module, name in ((cpu.int4, "_operator"), (cpu.bags, "_bags")):
+        operator = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *args, operator=operator: fault(operator(*args)))
     monkeypatch.setattr(cpu, "has_operator", cpu.has_operator.__wrapped__)
     weight = weight_of("awq")
-    assert error_of(prepared(weight), weight) < 2e-6
+    check(layer := prepared(weight, dtype=dtype), weight)
+    assert layer.packed_weight().layout == layer.layout
 
 
 @pytest.mark.parametrize(
     "sizes", [("awq", 512, 200, 128), ("gptq", 512, 192, 16), ("gptq", 512, 192, 128, 8), ("awq", 256, 256, 128)]
 )
-def test_layers_that_do_not_suit_the_operator_are_exact(sizes):
+@both_operators
+def test_layers_that_do_not_suit_an_operator(sizes, dtype):
     weight = random_weight(*sizes)
-    assert error_of(prepared(weight), weight) < 2e-6
+    check(prepared(weight, dtype=dtype), weight)
 
 
 @needs_operator
 @pytest.mark.parametrize(("form", "family"), [("compressed-tensors", "llama"), ("act-order", "mixtral")])
 def test_a_loaded_model(form, family, tmp_path, monkeypatch, patches):
-    monkeypatch.setattr(cpu, "_LARGEST_EXACT", 0)
+    monkeypatch.setattr(cpu, "_LARGEST_LEFT_ALONE", 0)
     twins = write_twins(tmp_path, form, family)
     model = twins.packed().cpu()
-    before = copy.deepcopy(model)
-    exact = logits(twins.dense().cpu())
-    errors = (logits(model) - exact).norm(dim=-1) / exact.norm(dim=-1)
-    assert errors.quantile(0.8) < 0.03  # rounding may send a token to another expert
-    layers = {path: layer for path, layer in model.named_modules() if isinstance(layer, QuantizedLinear)}
-    assert all(isinstance(layers[path].layout, CpuBlocks) for path in layers if path.endswith("o_proj"))
+    before, buffers, exact = copy.deepcopy(model), list(model.buffers()), logits(twins.dense().cpu())
+    assert relative_error(logits(model), exact) < 1e-5
+    layers = [layer for path, layer in model.named_modules() if path.endswith("o_proj")]
+    assert all(isinstance(layer.packed_weight().layout, CpuRows) for layer in layers)
+    assert all(old is new for old, new in zip(buffers, model.buffers()))
     assert_same_state(model, before)
     assert relative_error(logits(model.dequantize()), exact) < 1e-4
 

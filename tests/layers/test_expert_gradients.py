@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from compat_patches.engine.messages import latest_note, note
 from compat_patches.layers import expert_gradients
 from compat_patches.layers.experts import Experts
 from tests.kernels.test_grouped import HIDDEN, INNER, block, exact, routed
@@ -24,9 +25,10 @@ def assert_gradients(experts, x, chosen, shares, run=Experts.__call__, order=1, 
         return out, *(torch.autograd.grad(found[0], (x, shares), grad.to(out)) if order > 1 else found)
 
     grad = torch.randn_like(x)
+    note("experts", "")
     want = gradients(lambda x, shares: exact(experts, x, chosen, shares), x.double(), shares.double())
     got = gradients(lambda x, shares: run(experts, x, chosen, shares), x, shares)
-    assert experts._binding.declined == declined
+    assert latest_note("experts").rpartition("because ")[2] == declined
     assert max(map(relative_error, got, want)) < 3 * TOLERANCE[x.dtype]
 
 

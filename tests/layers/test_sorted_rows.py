@@ -7,14 +7,12 @@ import pytest
 import torch
 from torch import nn
 
-from compat_patches.formats import INPUTS, OUTPUTS, GptqLayout, SortedGptqLayout
-from compat_patches.formats.storage import CompressedTensorsStorage
+from compat_patches.formats import OUTPUTS, GptqLayout, SortedGptqLayout
 from compat_patches.kernels.triton.matmul.merged import MergedLinear
 from compat_patches.kernels.triton.matmul.weight_table import NotGroupable
 from compat_patches.kernels.triton.ops.gather import Gather
 from compat_patches.layers.experts import Experts, GatedExpert
 from compat_patches.layers.linear import QuantizedLinear
-from compat_patches.layers.repacking import RepackingLinear
 from compat_patches.passes.prepare import prepare
 from compat_patches.passes.shard import hand_to_fsdp
 from tests.kernels.calls import packed
@@ -34,7 +32,7 @@ def called(layer, device):
 
 def sorted_layer(weight, bias=None):
     layer = QuantizedLinear(packed(copy.deepcopy(weight), bias))
-    assert isinstance(called(layer, weight.qweight.device).layout, SortedGptqLayout)
+    assert isinstance(called(layer, weight.qweight.device).packed_weight().layout, SortedGptqLayout)
     return layer
 
 
@@ -88,19 +86,12 @@ def test_gradients_tracing_and_plain_torch(device, patches):
     check(layer, weight, (100,))
 
 
-def test_slices_are_those_of_the_checkpoint(device):
-    weight = act_order(device)
-    held = sorted_layer(weight).packed_weight()
-    assert torch.equal(held.slice(OUTPUTS, 32, 64).dequantize(torch.float64), weight.dense[:, 32:])
-    assert torch.equal(held.slice(INPUTS, 0, 128).dequantize(torch.float64), weight.dense)
-
-
 @pytest.mark.parametrize("assign", [False, True])
 def test_another_state_is_loaded(assign, device):
     layer, other = sorted_layer(act_order(device)), act_order(device)
     layer.load_state_dict(sorted_layer(other).state_dict(), assign=assign)
     check(layer, other)
-    assert isinstance(layer.layout, SortedGptqLayout)
+    assert isinstance(layer.packed_weight().layout, SortedGptqLayout)
     codes = layer.qweight
     assert layer.load_state_dict({}, strict=False).missing_keys == list(tensors_of(other)) and layer.qweight is codes
     plain = random_weight("gptq", 128, 64, 32, device=device)
@@ -117,9 +108,8 @@ def test_copies_moves_and_fsdp(device):
         check(other, weight)
         assert_state(other, tensors_of(weight))
     for name in ("g_idx", "qweight"):
-        with pytest.raises(AttributeError, match="load_state_dict"):
-            setattr(layer, name, getattr(weight, name))
-    layer.qweight = layer.qweight.clone()
+        setattr(layer, name, getattr(weight, name).clone())
+        check(layer, weight)
     hand_to_fsdp(layer)
     check(layer, weight)
     assert torch.equal(layer.qweight, weight.qweight) and torch.equal(layer.g_idx, weight.g_idx)
@@ -133,30 +123,19 @@ def test_it_can_be_offloaded_afterwards(device):
         assert_product(model(x), x, weight)
 
 
-def test_a_layer_that_is_repacked_too(device):
-    weight = random_weight("gptq", 128, 64, 32, device=device, act_order=True, v2=True)
-    stored = {"packed": weight.qweight.T, "scale": weight.scales.T, "zero_point": weight.zeros.T, "g_idx": weight.g_idx}
-    stored = {f"weight_{name}": tensor.contiguous() for name, tensor in stored.items()}
-    storage = CompressedTensorsStorage(GptqLayout(4, 128, 64, 32, 0), torch.int32, True)
-    layer = RepackingLinear(storage, copy.deepcopy(stored), None, False)
-    layer.repack({})
-    for _ in range(2):
-        check(called(layer, device), weight)
-        assert isinstance(layer.layout, SortedGptqLayout)
-        assert_state(layer, stored)
-        layer.load_state_dict(stored)
-
-
 def test_uneven_groups_experts_and_upstreams_layers_stay_as_they_are(device, patches):
     uneven = act_order(device)
     uneven.g_idx[uneven.g_idx.argmax()] = 0
-    assert called(QuantizedLinear(packed(uneven)), device).qweight is uneven.qweight
+    assert called(QuantizedLinear(packed(copy.deepcopy(uneven))), device).packed_weight().input_order is None
 
     layers = {name: QuantizedLinear(packed(act_order(device, 64, 64))) for name in ("gate", "up", "down")}
     experts = Experts([GatedExpert(layers, nn.SiLU())])
     prepare(experts)
     experts[0](torch.randn(1, 64, device=device).half())
-    assert all(type(layer.layout) is GptqLayout for layer in layers.values()) and experts._binding.obstacle is None
+    assert (
+        all(type(layer.packed_weight().layout) is GptqLayout for layer in layers.values())
+        and experts._binding.obstacle is None
+    )
 
     theirs, weight = gptq_layer(128, 128, device=device, act_order=True)
     prepare(theirs)
@@ -166,7 +145,8 @@ def test_uneven_groups_experts_and_upstreams_layers_stay_as_they_are(device, pat
 
 def test_layers_with_one_order_share_a_launch(device):
     weight = act_order(device, n=96)
-    parts = [QuantizedLinear(packed(weight).slice(OUTPUTS, *span)) for span in ((0, 64), (64, 96))]
+    parts = [QuantizedLinear(packed(weight).slice(OUTPUTS, *span)[0]) for span in ((0, 64), (64, 96))]
+    parts = [part._apply(lambda tensor: tensor.clone(memory_format=torch.contiguous_format)) for part in parts]
     weights, x = [called(part, device).packed_weight() for part in parts], torch.randn(2, 1, 128, device=device).half()
     assert_product(MergedLinear(weights)(x), x, weight)
     with pytest.raises(NotGroupable, match="different orders"):

@@ -1,5 +1,6 @@
 """The short path that a frozen layer takes in a training step, on the Triton kernels."""
 
+import copy
 import weakref
 
 import pytest
@@ -7,8 +8,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from compat_patches.formats.storage.compressed_tensors import CompressedTensorsStorage
+from compat_patches.layers.known_code import is_offloaded
 from compat_patches.layers.linear import QuantizedLinear
-from compat_patches.layers.repacking import RepackingLinear
 from tests.kernels.calls import packed
 from tests.oracle import assert_product, random_weight, relative_error
 
@@ -22,11 +23,11 @@ def frozen_layer(device, bias=None, **options):
 def test_steps_of_changing_length_and_a_new_weight(device, has_bias, act_order):
     bias = torch.randn(64, device=device).half() if has_bias else None
     layer, weight = frozen_layer(device, bias, act_order=act_order)
-    layer.allow_reordering()
+    layer.may_sort = True
     for step, length in enumerate((5, 5, 5, 1000, 1000)):  # a fused kernel, then a dense product
         if step == 2:
             other, weight = frozen_layer(device, bias, act_order=act_order)
-            layer.load_state_dict(other.state_dict(), assign=True)
+            layer.load_state_dict(copy.deepcopy(other.state_dict()), assign=True)
         x, grad = (torch.randn(1, length, width, device=device).half() for width in (128, 64))
         out = checkpoint(lambda x: layer(x).clone(), x.requires_grad_(), use_reentrant=False)
         assert_product(out, x, weight, bias)
@@ -92,8 +93,10 @@ def test_a_layer_that_repacks_for_each_call(device):
     weight = random_weight("gptq", 128, 64, 32, device=device, v2=True)
     stored = {"weight_packed": weight.qweight, "weight_scale": weight.scales, "weight_zero_point": weight.zeros}
     storage = CompressedTensorsStorage(packed(weight).layout, torch.int32, False)
-    layer = RepackingLinear(storage, {name: tensor.T.contiguous() for name, tensor in stored.items()}, None, False)
+    stored = {name: tensor.T.contiguous() for name, tensor in stored.items()}  # which it may not take over
+    layer = QuantizedLinear.of_stored(storage, stored)
     assert_step(step(layer, 5, device), weight)
+    assert layer.packed_weight() is None
 
 
 def test_an_offloaded_layer_with_a_second_hook(device):
@@ -101,7 +104,7 @@ def test_an_offloaded_layer_with_a_second_hook(device):
     layer, weight = frozen_layer(device, act_order=True)
     hooks.add_hook_to_module(layer, hooks.AlignDevicesHook(device, offload=True, offload_buffers=True))
     hooks.add_hook_to_module(layer, hooks.ModelHook(), append=True)
-    assert layer._is_offloaded()
+    assert is_offloaded(layer)
     for _ in range(2):
         assert_step(step(layer, 5, device), weight)
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from compat_patches.formats.storage import Storage
 from compat_patches.layers import linear
 from compat_patches.layers.linear import QuantizedLinear, pack_in_place
 from tests.kernels.calls import packed
@@ -26,7 +27,8 @@ def layer_and_dense(request):
     weight = random_weight("gptq", 128, 64, 32, device="cpu")
     if request.param == "linear":
         return QuantizedLinear(packed(weight)), weight.dense.T.float()
-    pack_in_place(router := Router(), packed(weight))
+    storage = Storage(packed(weight).layout)
+    pack_in_place(router := Router(), storage, storage.write(packed(weight).tensors))
     return router, weight.dense.T.float()
 
 

@@ -29,9 +29,8 @@ def awq_weight(device, monkeypatch):
     # Each takes seconds to compile.
     monkeypatch.setattr(Tiling, "tiles", lambda *layer: (next(tile for tile in tiles(*layer) if not tile.is_gemv),))
     weight = packed(random_weight("awq", K, N, GROUP), torch.randn(N).half())
-    return weight._replace(
-        **{name: getattr(weight, name).to(device) for name in ("qweight", "scales", "zeros", "bias")}
-    )
+    tensors = {name: tensor.to(device) for name, tensor in weight.tensors.items()}
+    return weight._replace(tensors=tensors, bias=weight.bias.to(device))
 
 
 def assert_launched(kernel, index, tensors, numbers):
@@ -48,11 +47,11 @@ def test_matmul_arguments_reach_the_driver(index, monkeypatch):
     from compat_patches.kernels.triton.runtime import launcher
     from compat_patches.layers.functional import quantized_linear
 
-    _, qweight, scales, zeros, _, bias = weight = awq_weight(index, monkeypatch)
+    weight = awq_weight(index, monkeypatch)
     x = torch.randn(ROWS, K).half().to(index)
     out = quantized_linear(x, weight)
 
-    weights = {"qweight": qweight, "scales": scales, "zeros": zeros, "g_idx": scales, "bias": bias}
+    weights = {**weight.tensors, "g_idx": weight.tensors["scales"], "bias": weight.bias}
     tensors = {"x": x, "out": out, "scratch": launcher._kept_scratch[index, 0], **weights}
     blocks, tiles, splits = launches[0].grid
     numbers = {"M": ROWS, "splits": splits, "has_bias": 1, "N": N, "K": K, "groups": K // GROUP, "period": 1}
@@ -65,10 +64,10 @@ def test_matmul_arguments_reach_the_driver(index, monkeypatch):
 def test_dequantize_arguments_reach_the_driver(index, monkeypatch):
     from compat_patches.kernels import WeightSpec, choose_kernel
 
-    _, qweight, scales, zeros, _, _ = weight = awq_weight(index, monkeypatch)
+    weight = awq_weight(index, monkeypatch)
     out = choose_kernel(WeightSpec.of(weight), torch.float16, "auto").kernel.dequantize(weight)
 
-    tensors = {"out": out, "qweight": qweight, "scales": scales, "zeros": zeros, "g_idx": scales}
+    tensors = {"out": out, **weight.tensors, "g_idx": weight.tensors["scales"]}
     assert_launched("dequantize_kernel", index, tensors, {"N": N, "K": K, "groups": K // GROUP, "period": 1})
 
 

@@ -157,7 +157,8 @@ def test_a_zero_point_of_0_survives(packing, check, tmp_path):
     weight[::3] = weight[::3].abs() + 0.05
     model.save_pretrained(tmp_path / "dense")
     packed = quantized(tmp_path / "dense", sym=False, checkpoint_format=packing)
-    assert (packed.model.layers[0].mlp.up_proj.packed_weight().unpack().zeros == 0).any()
+    layer = packed.model.layers[0].mlp.up_proj
+    assert (layer.layout.unpack_zeros(layer.qzeros) == 0).any()
     check(packed)
     assert mean_error(dense_tensors(tmp_path / "packed")[0]["model.layers.0.mlp.up_proj.weight"], weight) < 0.12
 

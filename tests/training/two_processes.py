@@ -97,6 +97,18 @@ def ddp(pair):
     assert_saves_the_checkpoint(DistributedDataParallel(pair.packed(torch_dtype="auto")).module, pair, "ddp")
 
 
+def broadcast(pair):
+    """The second process has spoilt its weights, in whichever form it holds them."""
+    for send in (lambda model: [dist.broadcast(tensor, 0) for tensor in model.buffers()], DistributedDataParallel):
+        logits(model := pair.packed())
+        for name, tensor in model.named_buffers():
+            if dist.get_rank() and name.endswith(("qweight", "g_idx", "weight_packed", "weight_scale")):
+                tensor.copy_(tensor.flip(0))
+        logits(model)
+        send(model)
+        assert_same(logits(model), logits(pair.dense()))
+
+
 def fsdp(pair):
     from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
@@ -225,6 +237,7 @@ def with_the_patch_off(pair):
 # A job -> its models, and the first releases of torch and transformers that offer it.
 JOBS = {
     ddp: (USUAL, "2", "4"),
+    broadcast: (USUAL[1:3], "2", "4"),
     fsdp: (USUAL, "2.8", "4"),
     fsdp_in_mixed_precision: (["awq"], "2.8", "4"),
     fsdp_while_loading: (USUAL[2:], "2.8", "5.17"),

@@ -1,4 +1,4 @@
-"""How files hold a packed weight. Where that is not how the kernels read it, it is repacked, exactly and reversibly."""
+"""How files hold a packed weight. Where that is not how the kernels read it, a `Transform` leads there and back."""
 
 from .base import Storage
 from .compressed_tensors import CompressedTensorsStorage

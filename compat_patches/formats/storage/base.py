@@ -4,54 +4,76 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from ..layout import FLOATS, Layout, TensorSpec
+from ..form import Transform
+from ..layout import Layout, TensorSpec
 from ..weight import PackedWeight
+
+
+class Part(NamedTuple):
+    """One of a file's tensors, as one of those that the layout declares."""
+
+    declared: str
+    transform: Transform | None = None
 
 
 @dataclass(frozen=True)
 class Storage:
     """One layer's tensors in a file. They are named without the layer's path, and the bias is not among them."""
 
-    repacks: ClassVar[bool] = False
-
     layout: Layout  # of the weight that `read` gives
 
+    def parts(self) -> dict[str, Part]:
+        """The tensors that hold the weight, the codes first."""
+        return {self.layout.tensor_names.get(name, name): Part(name) for name in self.layout.tensor_specs()}
+
     def specs(self) -> dict[str, TensorSpec]:
-        """The tensors that hold the weight."""
-        return {self.layout.tensor_names[field]: spec for field, spec in self.layout.tensor_specs().items()}
+        """Of the same tensors."""
+        specs = self.layout.tensor_specs()
+        return {name: specs[part.declared] for name, part in self.parts().items()}
 
     def records(self) -> Mapping[str, object]:
         """The tensors that only describe it, each with the value that it must have, or None if any will do."""
         return {}
 
-    def read(self, tensors: Mapping[str, Tensor]) -> PackedWeight:
+    def implied(self, device: torch.device) -> dict[str, Tensor]:
+        """The layout's tensors that the file leaves out. Layers may share these, so no caller must be given one."""
+        return {}
+
+    def read(self, stored: Mapping[str, Tensor]) -> PackedWeight:
         """The result may be made of views that are not contiguous."""
-        names = self.layout.tensor_names
-        return PackedWeight(self.layout, **{field: tensors[name] for field, name in names.items() if name in tensors})
+        tensors = {
+            declared: stored[name] if transform is None else transform.apply(stored[name])
+            for name, (declared, transform) in self.parts().items()
+            if name in stored
+        }
+        return PackedWeight(self.layout, {**tensors, **self.implied(next(iter(tensors.values())).device)})
 
-    def write(self, weight: PackedWeight) -> dict[str, Tensor]:
+    def write(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The inverse of `read`, without the records."""
-        tensors = {name: getattr(weight, field) for field, name in self.layout.tensor_names.items()}
-        return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+        return {
+            name: tensors[declared] if transform is None else transform.invert(tensors[declared])
+            for name, (declared, transform) in self.parts().items()
+            if declared in tensors
+        }
 
-    def check(self, tensors: Mapping[str, Tensor]) -> None:
+    def check(self, stored: Mapping[str, Tensor]) -> None:
         """Raises ValueError unless the tensors that are there fit this layer."""
         self.layout.check_sizes()
         for name, expected in self.records().items():
-            tensor = tensors.get(name)
+            tensor = stored.get(name)
             if tensor is not None and expected is not None and not tensor.is_meta and tensor.tolist() != expected:
                 raise ValueError(f"{name} is {tensor.tolist()}, but {self} needs {expected}")
         for name, spec in self.specs().items():
-            tensor = tensors.get(name)
-            if tensor is not None and tensor.shape != spec.shape:
-                raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but {self} needs {spec.shape}")
-            if tensor is not None and tensor.dtype not in spec.dtypes:
-                needed = "a floating-point type" if spec.dtypes == FLOATS else spec.dtypes[0]
-                raise ValueError(f"{name} is {tensor.dtype}, but {self} needs {needed}")
+            try:
+                if name in stored:
+                    spec.check(name, stored[name], self)
+            except TypeError as error:
+                raise ValueError(*error.args) from None
 
     @property
     def bits(self) -> float:

@@ -18,15 +18,37 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from ..affine import AffineLayout
+from ..form import Transform
 from ..layout import TensorSpec
-from ..weight import PackedWeight
-from .base import Storage
+from .base import Part, Storage
 from .gptq_zeros import symmetric_zeros
+
+
+class Transposed(Transform):
+    def apply(self, stored: Tensor) -> Tensor:
+        return stored.T
+
+    def invert(self, tensor: Tensor) -> Tensor:
+        return tensor.T
+
+
+@dataclass(frozen=True)
+class SignedZeros(Transform):
+    """Zero points as int8 [N, groups]."""
+
+    layout: AffineLayout
+
+    def apply(self, stored: Tensor) -> Tensor:
+        return self.layout.pack_zeros(stored.T.int() + 2 ** (self.layout.bits - 1))
+
+    def invert(self, tensor: Tensor) -> Tensor:
+        signed: Tensor = self.layout.unpack_zeros(tensor) - 2 ** (self.layout.bits - 1)
+        return signed.to(torch.int8).T
 
 
 @dataclass(frozen=True)
 class CompressedTensorsStorage(Storage):
-    repacks = True
     tensor_names: ClassVar = {
         "qweight": "weight_packed",
         "scales": "weight_scale",
@@ -34,44 +56,31 @@ class CompressedTensorsStorage(Storage):
         "g_idx": "weight_g_idx",
     }
 
+    layout: AffineLayout
     zero_point_type: torch.dtype | None  # None if no zero points are stored
     has_g_idx: bool
 
+    def parts(self) -> dict[str, Part]:
+        parts = {"weight_packed": Part("qweight", Transposed()), "weight_scale": Part("scales", Transposed())}
+        if self.zero_point_type is not None:
+            is_signed = self.zero_point_type is torch.int8
+            parts["weight_zero_point"] = Part("zeros", SignedZeros(self.layout) if is_signed else Transposed())
+        return {**parts, "weight_g_idx": Part("g_idx")} if self.has_g_idx else parts
+
     def specs(self) -> dict[str, TensorSpec]:
         specs = {
-            self.tensor_names[field]: TensorSpec(spec.shape[::-1], spec.dtypes)
-            for field, spec in self.layout.tensor_specs().items()
+            name: TensorSpec(spec.shape[::-1], spec.dtypes, castable=spec.castable)
+            for name, spec in super().specs().items()
         }
-        if self.zero_point_type is None:
-            del specs["weight_zero_point"]
-        elif self.zero_point_type is torch.int8:
+        if self.zero_point_type is torch.int8:
             specs["weight_zero_point"] = TensorSpec(specs["weight_scale"].shape, (torch.int8,))
-        if not self.has_g_idx:
-            del specs["weight_g_idx"]
         return specs
 
     def records(self) -> Mapping[str, object]:
         shape = {"weight_shape": [self.layout.out_features, self.layout.in_features]}
         return shape if self.has_g_idx else {**shape, "weight_g_idx": None}  # it may be there, filled with -1
 
-    def read(self, tensors: Mapping[str, Tensor]) -> PackedWeight:
-        layout, words = self.layout, tensors["weight_packed"]
-        if self.zero_point_type is None:
-            zeros = symmetric_zeros(layout.bits, layout.groups, layout.out_features, words.device)
-        elif self.zero_point_type is torch.int8:
-            zeros = layout.pack_zeros(tensors["weight_zero_point"].T.int() + 2 ** (layout.bits - 1))
-        else:
-            zeros = tensors["weight_zero_point"].T
-        g_idx = tensors["weight_g_idx"] if self.has_g_idx else None
-        return PackedWeight(layout, words.T, tensors["weight_scale"].T, zeros, g_idx)
-
-    def write(self, weight: PackedWeight) -> dict[str, Tensor]:
-        tensors = {"weight_packed": weight.qweight.T, "weight_scale": weight.scales.T}
-        if self.zero_point_type is torch.int8:
-            signed = self.layout.unpack_zeros(weight.zeros) - 2 ** (self.layout.bits - 1)
-            tensors["weight_zero_point"] = signed.to(torch.int8).T
-        elif self.zero_point_type is not None:
-            tensors["weight_zero_point"] = weight.zeros.T
-        if weight.g_idx is not None:
-            tensors["weight_g_idx"] = weight.g_idx
-        return tensors
+    def implied(self, device: torch.device) -> dict[str, Tensor]:
+        if self.zero_point_type is not None:
+            return {}
+        return {"zeros": symmetric_zeros(self.layout.bits, self.layout.groups, self.layout.out_features, device)}

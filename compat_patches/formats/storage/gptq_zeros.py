@@ -10,15 +10,14 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from ..bit_fields import ceil_div, pack_stream, unpack_stream
-from ..weight import PackedWeight
-from .base import Storage
+from ..form import Transform
+from .base import Part, Storage
 
 ONE_IN_EACH_FIELD = {2: (0x55555555,), 4: (0x11111111,), 8: (0x01010101,)}
 # At 3 bits, three words make a run. Before 7.0, GPTQModel had the constants of the first and the last swapped.
@@ -28,23 +27,28 @@ _shared: weakref.WeakValueDictionary[tuple[object, ...], Tensor] = weakref.WeakV
 
 
 @dataclass(frozen=True)
+class WordOffsets(Transform):
+    offsets: tuple[int, ...]
+
+    def apply(self, stored: Tensor) -> Tensor:
+        return stored + _repeated(self.offsets, stored)
+
+    def invert(self, tensor: Tensor) -> Tensor:
+        return tensor - _repeated(self.offsets, tensor)
+
+
+@dataclass(frozen=True)
 class WordOffsetStorage(Storage):
     """`offsets` were subtracted from the words of each row of `qzeros`, in turn. The layout's own offset is 0."""
 
-    repacks = True
-
     offsets: tuple[int, ...]
 
-    def read(self, tensors: Mapping[str, Tensor]) -> PackedWeight:
-        weight = super().read(tensors)
-        return weight._replace(zeros=weight.zeros + _repeated(self.offsets, weight.zeros))
-
-    def write(self, weight: PackedWeight) -> dict[str, Tensor]:
-        return super().write(weight._replace(zeros=weight.zeros - _repeated(self.offsets, weight.zeros)))
+    def parts(self) -> dict[str, Part]:
+        return {**super().parts(), "qzeros": Part("zeros", WordOffsets(self.offsets))}
 
 
 def symmetric_zeros(bits: int, groups: int, outputs: int, device: torch.device) -> Tensor:
-    """`qzeros` in which every field is 2**(bits - 1). Layers of one size share it, so it must not be written to."""
+    """`qzeros` in which every field is 2**(bits - 1). Layers of one size share it, so it is no layer's buffer."""
     key = (bits, groups, outputs, device)
     zeros = _shared.get(key)
     if zeros is None:

@@ -23,10 +23,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..affine import AffineLayout
 from ..bit_fields import ceil_div
+from ..form import Transform
 from ..layout import FLOATS, INPUTS, TensorSpec
-from ..weight import PackedWeight
-from .base import Storage
+from .base import Part, Storage
 
 _FIELD_BITS = {1: 1, 1.58: 2, 2: 2, 3: 3, 4: 4, 5: 8, 6: 8, 8: 8}  # by `nbits`
 _OF_NO_EFFECT = (
@@ -38,9 +39,9 @@ _OF_NO_EFFECT = (
 class HqqStorage(Storage):
     """The layout is `FloatZerosLayout` for axis 1, and `HqqLayout` for axis 0."""
 
-    repacks = True
     tensor_names: ClassVar = {"qweight": "W_q", "scales": "scale", "zeros": "zero"}
 
+    layout: AffineLayout
     nbits: float
 
     @staticmethod
@@ -52,9 +53,13 @@ class HqqStorage(Storage):
     def bits(self) -> float:
         return self.nbits
 
+    def parts(self) -> dict[str, Part]:
+        groups = _Groups(self)
+        return {"W_q": Part("qweight", _Bands(self)), "scale": Part("scales", groups), "zero": Part("zeros", groups)}
+
     def specs(self) -> dict[str, TensorSpec]:
         rows, columns = self._grouped_shape
-        per_group = TensorSpec((rows, 1) if self._groups_are_rows else (1, columns), FLOATS)
+        per_group = TensorSpec((rows, 1) if self._groups_are_rows else (1, columns), FLOATS, castable=True)
         words = TensorSpec((ceil_div(rows, len(self._shifts)), columns), (self._word_type,))
         return {"W_q": words, "scale": per_group, "zero": per_group}
 
@@ -69,45 +74,10 @@ class HqqStorage(Storage):
             **dict.fromkeys(_OF_NO_EFFECT.split()),
         }
 
-    def check(self, tensors: Mapping[str, Tensor]) -> None:
-        super().check(tensors)
+    def check(self, stored: Mapping[str, Tensor]) -> None:
+        super().check(stored)
         if self.layout.shape[self.layout.grouped_axis] % self.layout.group_size:
             raise ValueError(f"the groups of {self} run over the edge of its matrix, which is not supported")
-
-    def read(self, tensors: Mapping[str, Tensor]) -> PackedWeight:
-        (k, n), mask = self.layout.shape, 2 ** _FIELD_BITS[self.nbits] - 1
-        bands = [(tensors["W_q"] >> shift & mask).to(torch.uint8) for shift in self._shifts]
-        codes = torch.cat(bands)[: self._grouped_shape[0]].view(n, k)
-        del bands
-        scales, zeros = (
-            tensors[name].reshape(n, -1).T if self._groups_are_rows else tensors[name].reshape(-1, k)
-            for name in ("scale", "zero")
-        )
-        return PackedWeight(self.layout, self._packed(codes), scales, zeros)
-
-    def write(self, weight: PackedWeight) -> dict[str, Tensor]:
-        specs, bands = self.specs(), len(self._shifts)
-        codes = self.layout.unpack_codes(weight.qweight, 0, self.layout.in_features).to(self._word_type)
-        codes = codes.T.reshape(self._grouped_shape)
-        words = codes.new_zeros(specs["W_q"].shape)
-        for band, shift in zip(pad(codes, (0, 0, 0, -len(codes) % bands)).chunk(bands), self._shifts):
-            words |= band << shift
-        scale, zero = (
-            (tensor.T if self._groups_are_rows else tensor).reshape(specs["scale"].shape)
-            for tensor in (weight.scales, weight.zeros)
-        )
-        return {"W_q": words, "scale": scale, "zero": zero}
-
-    def _packed(self, codes: Tensor) -> Tensor:
-        """`pack_codes` of [N, K] bytes. The usual layers are packed as bytes, in a quarter of the memory."""
-        bits = self.layout.bits
-        if not self._groups_are_rows or bits == 3 or self.layout.in_features % 32:
-            return self.layout.pack_codes(codes.T)
-        first, *others = codes.unflatten(1, (-1, 8 // bits)).unbind(-1)
-        packed: Tensor = first.contiguous()
-        for place, field in enumerate(others, 1):
-            packed |= field << place * bits
-        return packed.view(torch.int32).T
 
     @property
     def _groups_are_rows(self) -> bool:
@@ -128,3 +98,48 @@ class HqqStorage(Storage):
         """The lowest bit of each band's field."""
         bits = _FIELD_BITS[self.nbits]
         return range(27 if bits == 3 else 8 - bits, -1, -bits)
+
+
+@dataclass(frozen=True)
+class _Bands(Transform):
+    storage: HqqStorage
+
+    def apply(self, stored: Tensor) -> Tensor:
+        storage = self.storage
+        (k, n), mask = storage.layout.shape, 2 ** _FIELD_BITS[storage.nbits] - 1
+        codes = torch.cat([(stored >> shift & mask).to(torch.uint8) for shift in storage._shifts])
+        return self._packed(codes[: storage._grouped_shape[0]].view(n, k))
+
+    def invert(self, tensor: Tensor) -> Tensor:
+        storage, layout, bands = self.storage, self.storage.layout, len(self.storage._shifts)
+        codes = layout.unpack_codes(tensor, 0, layout.in_features).to(storage._word_type)
+        codes = codes.T.reshape(storage._grouped_shape)
+        words = codes.new_zeros(storage.specs()["W_q"].shape)
+        for band, shift in zip(pad(codes, (0, 0, 0, -len(codes) % bands)).chunk(bands), storage._shifts):
+            words |= band << shift
+        return words
+
+    def _packed(self, codes: Tensor) -> Tensor:
+        """`pack_codes` of [N, K] bytes. The usual layers are packed as bytes, in a quarter of the memory."""
+        layout = self.storage.layout
+        if not self.storage._groups_are_rows or layout.bits == 3 or layout.in_features % 32:
+            return layout.pack_codes(codes.T)
+        first, *others = codes.unflatten(1, (-1, 8 // layout.bits)).unbind(-1)
+        packed: Tensor = first.contiguous()
+        for place, field in enumerate(others, 1):
+            packed |= field << place * layout.bits
+        return packed.view(torch.int32).T
+
+
+@dataclass(frozen=True)
+class _Groups(Transform):
+    """For the scales, and for the zero points."""
+
+    storage: HqqStorage
+
+    def apply(self, stored: Tensor) -> Tensor:
+        k, n = self.storage.layout.shape
+        return stored.reshape(n, -1).T if self.storage._groups_are_rows else stored.reshape(-1, k)
+
+    def invert(self, tensor: Tensor) -> Tensor:
+        return tensor.T.reshape(-1, 1) if self.storage._groups_are_rows else tensor.reshape(1, -1)

@@ -90,7 +90,7 @@ def _style(model: Any, path: str) -> Any:
 
 
 def _divide(layer: PackedLayer, mesh: Any, axis: int, device: torch.device) -> None:
-    from compat_patches.layers.divided import DividedLinear, Division
+    from compat_patches.layers.tensor_parallel import ShardSpec, TensorParallelLinear
 
     module: Any = layer.module
     whole = layer.storage.read(layer.tensors)._replace(bias=layer.tensors.get("bias"))
@@ -99,8 +99,8 @@ def _divide(layer: PackedLayer, mesh: Any, axis: int, device: torch.device) -> N
         for name, tensor in layer.tensors.items()
         if name in layer.storage.records() or name.endswith("g_idx")
     }
-    module.__class__ = DividedLinear
-    module.hold_share(Division(mesh, axis, layer.storage, unused), whole, device)
+    module.__class__ = TensorParallelLinear
+    module.hold_share(ShardSpec(mesh, axis, layer.storage, unused), whole, device)
     module._hf_quantized_needs_local_tp = True  # so that transformers' hooks pass it plain tensors
 
 

@@ -18,7 +18,6 @@ from compat_patches.checkpoints.saving import has_killed_save, replacing_model
 from compat_patches.checkpoints.saving.replaced import holds_quantized_model
 from compat_patches.editor import Function
 from compat_patches.layers.linear import PackedModule
-from compat_patches.layers.repacking import is_saving
 
 from ..._shared.export import was_dequantized
 from ..._shared.hub import source_for
@@ -58,8 +57,7 @@ def saving_safely(original: Function) -> Function:
                 changes.enter_context(setting(_afterwards, afterwards))
                 changes.enter_context(substituted(modeling_utils, **_putting_off_the_model_card()))
                 changes.enter_context(substituted(self, **_methods_for_saving(self), **_conversions_for_saving(self)))
-                with setting(is_saving, True):
-                    original(self, str(staged), *args, **kwargs)
+                original(self, str(staged), *args, **kwargs)
                 if (staged / "config.json").exists() and is_packed:  # only the main process writes it
                     with editing_config(staged) as settings:
                         add_older_names(settings)

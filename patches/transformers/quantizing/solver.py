@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from compat_patches.formats import GptqLayout, PackedWeight
-from compat_patches.formats.layout import Unpacked
 
 from ..._shared.quantizing.layer_names import naming
 
@@ -62,7 +61,9 @@ class LayerSolver:
         if not scales.isfinite().all():
             raise ValueError(f"Cannot quantize {self._name}: its weights are too large for scales in float16.")
         bias = None if self._layer.bias is None else self._layer.bias.data
-        return PackedWeight.pack(layout, Unpacked(codes.T[inputs], scales, zeros.T[places].int(), group_index), bias)
+        return layout.pack(codes.T[inputs], scales, zeros.T[places].int(), group_index.int().clone())._replace(
+            bias=bias
+        )
 
 
 def _group_aware_order(importance: Tensor, group_size: int) -> Tensor:

@@ -18,8 +18,6 @@ def sparing_packed_weights(original: Function) -> Function:
         layers = {path: layer for path, layer in self.module.named_modules() if _holds_frozen_buffers(layer)}
         if layers:
             frozen = {name for path, layer in layers.items() for name, _ in layer.named_buffers(path)}
-            # A layer that reorders its codes exchanges one of these for the other.
-            frozen |= {f"{path}.{name}".lstrip(".") for path in layers for name in ("g_idx", "input_order")}
             self.parameters_to_ignore = {*self.parameters_to_ignore, *frozen}
             self._assign_modules_buffers()
             cover_idle_experts(self.module.modules())

@@ -53,7 +53,7 @@ class TritonKernel(LinearKernel):
         return out
 
     def dequantize(self, weight: PackedWeight) -> Tensor:
-        dense = weight.qweight.new_empty(self._dense_shape, dtype=self._dtype)
+        dense = weight.codes.new_empty(self._dense_shape, dtype=self._dtype)
         tensors = (dense, *map(readable, operands(weight, self._spec.act_order)[:4]))
         self._device.launch(self._dequantize, self._dense_grid, tensors, self._dense_sizes)
         return dense.T if self._tiling.expands_transposed else dense
@@ -62,7 +62,7 @@ class TritonKernel(LinearKernel):
         """It is tied to the current stream, and refuses another."""
         tensors, device = operands(weight, self._spec.act_order)[:4], self._device
         index, stream_of, is_current = device.index, device.stream_of, device.is_current
-        stream, codes = stream_of(index), weight.qweight.data_ptr()
+        stream, codes = stream_of(index), weight.codes.data_ptr()
         run = self._dequantize.bound(self._dense_grid, stream, tensors[1:], self._dense_sizes)
         if run is None or not all(map(is_readable, tensors)):
             return None
@@ -165,6 +165,6 @@ class PaddedKernel(LinearKernel):
         tensors = {
             field: pad(tensor, [edge for to, size in zip(shape, tensor.shape) for edge in (to - size, 0)][::-1])
             for field, shape in {**shapes, "bias": (self._layout.out_features,)}.items()
-            if (tensor := getattr(weight, field)) is not None
+            if (tensor := {**weight.tensors, "bias": weight.bias}.get(field)) is not None
         }
-        return PackedWeight(self._layout, **tensors)
+        return PackedWeight(self._layout, tensors, tensors.pop("bias", None))

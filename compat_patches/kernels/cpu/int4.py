@@ -1,0 +1,125 @@
+"""Products in bfloat16. A few rows go to torch's int4 operator:
+
+    out[M, N] = x[M, K] @ ((code - 8) * scale + offset)[K, N] + bias[N]
+
+It sums in float32, but rounds the scales, the offsets and the result. For more rows, blocks of outputs are dequantized
+and multiplied. Each output is then one sum, and is rounded once.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ...formats import PackedWeight
+from ..interface import CachedLaunch
+from ..reference import ReferenceKernel
+from .groups import group_size, rows_of, scales_and_offsets
+
+_MOST_ROWS = 36  # the operator unpacks the weight again for every four. Beyond this, dequantizing it is faster
+_MOST_ROWS_WITHOUT_BFLOAT16 = 128  # the same, on a CPU that has to multiply in float32
+_WEIGHTS_PER_BLOCK = 1 << 20
+
+
+class Int4Kernel(ReferenceKernel):
+    def matmul(self, x: Tensor, weight: PackedWeight, keep_scratch: bool = True) -> Tensor:
+        weight.check_input(x)
+        if not x.numel():
+            return super().matmul(x, weight)
+        if _suits_the_operator(x):
+            return _product_by(weight)(x, weight.codes, weight.input_order, weight.bias)
+        return _multiply_blocks(x, weight)
+
+    def cached_launch(self, like: Tensor, weight: PackedWeight) -> CachedLaunch | None:
+        """Keeps the table of scales and offsets, which takes about as long to make as one row's product.
+
+        Comparing the scales and zero points with copies is far quicker, and notices any kind of write.
+        """
+        sources = [weight.tensors["scales"], weight.tensors["zeros"]]
+        if not _suits_the_operator(like) or not all(map(_fills_words, sources)):
+            return None
+        product = _product_by(weight)
+        operands = [_weakly(tensor) for tensor in (weight.codes, weight.input_order, weight.bias)]
+        copies = [(_weakly(source), source.detach().view(-1).view(torch.int64).clone()) for source in sources]
+
+        def matmul(x: Tensor) -> Tensor | None:
+            if not x.is_cpu or not all(_has_bytes(source(), copy) for source, copy in copies):
+                return None
+            return product(x, *[operand() for operand in operands])
+
+        return matmul
+
+
+def _suits_the_operator(x: Tensor) -> bool:
+    """Training gets the product that rounds least."""
+    most = _MOST_ROWS if _multiplies_bfloat16() else _MOST_ROWS_WITHOUT_BFLOAT16
+    return 0 < x.shape[:-1].numel() <= most and not x.requires_grad
+
+
+@functools.cache
+def _multiplies_bfloat16() -> bool:
+    """Whether the CPU has instructions for it. torch tells from release 2.5."""
+    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
+
+
+def _product_by(weight: PackedWeight) -> Callable[..., Tensor]:
+    """The function holds none of the weight's own tensors, and takes (x, qweight, input_order, bias)."""
+    size, table = group_size(weight.layout), torch.stack([each.bfloat16() for each in scales_and_offsets(weight)], -1)
+
+    def product(x: Tensor, qweight: Tensor, order: Tensor | None, bias: Tensor | None) -> Tensor:
+        out = _operator(rows_of(x, order), qweight.contiguous(), size, table)
+        return (out if bias is None else out.add_(bias.detach())).view(*x.shape[:-1], -1)
+
+    return product
+
+
+def _operator(rows: Tensor, qweight: Tensor, group_size: int, table: Tensor) -> Tensor:
+    k = rows.shape[1]
+    if hasattr(torch, "_weight_int4pack_mm_for_cpu"):  # from torch 2.6
+        return torch._weight_int4pack_mm_for_cpu(rows, qweight.view(-1, k // 2), group_size, table)
+    # The same bytes, under the shape that the GPU's form has.
+    return torch._weight_int4pack_mm(rows, qweight.view(torch.int32).view(-1, k // 32, 32, 1), group_size, table)
+
+
+def _multiply_blocks(x: Tensor, weight: PackedWeight) -> Tensor:
+    """The low halves of some blocks' bytes make one matrix, and the high halves another."""
+    (k, n), size, (blocks, _, half) = weight.layout.shape, group_size(weight.layout), weight.codes.shape
+    rows = rows_of(x, weight.input_order).to(torch.bfloat16 if _multiplies_bfloat16() else torch.float32)
+    scales, offsets = (
+        each.view(-1, blocks, 2, half).permute(2, 0, 1, 3).reshape(2, -1, 1, n // 2)
+        for each in scales_and_offsets(weight, centre=0)
+    )
+    step = min(blocks, max(_WEIGHTS_PER_BLOCK // (2 * half * k), min(len(rows), 256) // half, 1))
+    kinds = (torch.uint8, torch.float32, rows.dtype)
+    scratch = {dtype: rows.new_empty(2 * k * step * half, dtype=dtype) for dtype in dict.fromkeys(kinds)}
+    out = x.new_empty((*x.shape[:-1], n))
+    parts = (each.split(step * half, -1) for each in (scales, offsets))
+    for words, sums, scale, offset in zip(
+        weight.codes.split(step), out.view(-1, blocks, 2, half).split(step, 1), *parts
+    ):
+        pairs = words.transpose(0, 1).reshape(k, -1)
+        codes, floats, dense = (scratch[dtype][: 2 * pairs.numel()].view(2, k, -1) for dtype in kinds)
+        torch.bitwise_and(pairs, 15, out=codes[0])
+        torch.bitwise_right_shift(pairs, 4, out=codes[1])
+        by_group = floats.copy_(codes).view(2, k // size, size, -1)
+        torch.addcmul(offset, by_group, scale, out=by_group)
+        for matrix, target in zip(dense.copy_(floats), sums.unbind(2)):
+            product = torch.mm(rows, matrix, out=rows.new_empty(len(rows), matrix.shape[1]))  # `out=`: no autocast
+            target.copy_(product.view(target.shape))
+    return out if weight.bias is None else out.add_(weight.bias.detach())
+
+
+def _fills_words(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and not (tensor.nbytes % 8 or tensor.storage_offset() * tensor.element_size() % 8)
+
+
+def _has_bytes(tensor: Tensor | None, copy: Tensor) -> bool:
+    return tensor is not None and torch.equal(tensor.detach().view(-1).view(torch.int64), copy)
+
+
+def _weakly(tensor: Tensor | None) -> Callable[[], Tensor | None]:
+    return (lambda: None) if tensor is None else weakref.ref(tensor)

@@ -1,0 +1,80 @@
+"""Notices any change to a list of experts after which the grouped kernel would not compute what they do."""
+
+from __future__ import annotations
+
+import operator
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import chain, repeat
+from typing import Any
+
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from .known_code import is_silu
+from .snapshot import Slot, Snapshot, call_slots, tensor_slots
+
+_TORCHS_OWN = set(vars(nn.Module())) - {"training"}
+_identity = object.__hash__
+_CODE = operator.attrgetter("forward", "__call__")
+
+
+def snapshot_of(experts: nn.Module) -> Snapshot:
+    _, *modules = experts.modules()
+    of_each = (chain(call_slots(module), _backward_slots(module), tensor_slots(module)) for module in modules)
+    return Snapshot([experts, *modules], chain(call_slots(experts), *of_each, _code_slots(experts)))
+
+
+def outline_of(experts: nn.Module) -> Snapshot:
+    """Misses nothing that `snapshot_of` notices, in half the time. But it also goes stale at a hook on any module."""
+    modules = list(experts.modules())
+    columns: dict[Any, tuple[list[Any], list[str]]] = defaultdict(lambda: ([], []))
+    for table, key, reader in chain(*map(tensor_slots, modules)):
+        columns[reader][0].append(table)
+        columns[reader][1].append(key)
+    outline = (dict(columns), _children_of(modules), list(map(vars, modules)))
+    return Snapshot(modules, [({"": outline}, "", _read_outline), *_code_slots(experts)])
+
+
+def _read_outline(outline: Any) -> tuple[object, ...]:
+    """The loops are left to C."""
+    columns, children, attributes = outline
+    tensors = [list(map(reader, map(dict.get, *column))) for reader, column in columns.items()]
+    held = list(map(_identity, chain.from_iterable(map(dict.values, children))))
+    forwards = list(map(dict.get, attributes, repeat("forward")))
+    return RemovableHandle.next_id, tensors, held, forwards  # torch counts every hook that is added, anywhere
+
+
+def _backward_slots(module: nn.Module) -> Iterator[Slot]:
+    yield from ((vars(module), hooks, len) for hooks in ("_backward_hooks", "_backward_pre_hooks"))
+
+
+def _code_slots(experts: nn.Module) -> Iterator[Slot]:
+    """Each module's class, that class's code, and what an activation is set to."""
+    _, *modules = experts.modules()
+    yield {"": _children_of([experts, *modules])}, "", _classes
+    yield {"": list({type(module) for module in modules})}, "", _code
+    for expert in experts.children():
+        act_fn = getattr(expert, "act_fn", None)
+        if not isinstance(act_fn, nn.Module):
+            yield vars(expert), "act_fn", _identity
+        elif not is_silu(act_fn):
+            yield from ((vars(act_fn), name, repr) for name in settings_of(act_fn))
+
+
+def settings_of(act_fn: nn.Module) -> dict[str, Any]:
+    """Such as a slope or a limit."""
+    settings = {name: value for name, value in vars(act_fn).items() if name not in _TORCHS_OWN}
+    return {name: value for name, value in settings.items() if name[0] != "_" and not callable(value)}
+
+
+def _children_of(modules: list[nn.Module]) -> list[dict[str, Any]]:
+    return [module._modules for module in modules if module._modules]
+
+
+def _classes(children: list[dict[str, Any]]) -> list[type]:
+    return list(map(type, chain.from_iterable(map(dict.values, children))))
+
+
+def _code(classes: list[type]) -> list[Any]:
+    return list(map(_CODE, classes))
