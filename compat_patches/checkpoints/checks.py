@@ -13,7 +13,7 @@ from torch import nn
 from ..engine.messages import printable
 from .files import Checkpoint, first_of, packed_names, split_key
 
-_COMPUTED = ("g_idx", ".inv_freq", ".position_ids", ".masked_bias")  # buffers that are right without being loaded
+_COMPUTED = (".g_idx", ".inv_freq", ".position_ids", ".masked_bias")  # buffers that are right without being loaded
 
 
 def refuse(*faults: str) -> None:
@@ -69,6 +69,6 @@ def faults_of_dropping(model: nn.Module, keys: list[str]) -> Iterator[str]:
 
 
 def _is_packed(key: str) -> bool:
-    """HQQ's `scale` and `zero` are words that any model may use."""
+    """Any model may call a tensor `scale` or `zero`, as HQQ does. Without act-order, a layer needs no g_idx."""
     name = split_key(key)[1]
-    return name in packed_names() and name not in ("scale", "zero", "weight") and not name.endswith(_COMPUTED)
+    return name in packed_names() and name not in ("scale", "zero", "weight") and not name.endswith("g_idx")

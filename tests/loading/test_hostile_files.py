@@ -103,7 +103,7 @@ def test_a_slow_pattern_that_transformers_or_peft_would_run(checkpoint, impatien
         peft.get_peft_model(checkpoint.load(), peft.LoraConfig(target_modules=SLOW))
     with checkpoint.editing_config() as config:
         config["quantization_config"] = {"quant_method": "fbgemm_fp8", "modules_to_not_convert": [SLOW]}
-    quantizer = transformers.quantizers.auto.AUTO_QUANTIZER_MAPPING["fbgemm_fp8"]
+    quantizer = transformers.quantizers.auto.AUTO_QUANTIZER_MAPPING.get("fbgemm_fp8") or pytest.skip("it is too old")
     monkeypatch.setattr(quantizer, "validate_environment", lambda *args, **kwargs: None)
     with pytest.raises(ValueError, match=r"modules_to_not_convert .* too slow"):
         checkpoint.load(torch_dtype="bfloat16")
