@@ -62,7 +62,8 @@ def faults_of_scales(load: Load, checkpoint: Checkpoint, names: Mapping[str, str
         codes = {name for name in used if _holds_codes(name, checkpoint.tensors[keys[name]])}
         if codes:
             dropped += [keys[name] for name in keys.keys() - used if _is_needed(name, keys[name], load, checkpoint)]
-            if load.method and _lacks_scales(keys, codes, load, checkpoint):
+            is_table = isinstance(modules.get(path), nn.Embedding)  # which may be a plain cast to FP8
+            if load.method and not is_table and _lacks_scales(keys, codes, load, checkpoint):
                 without_scales.append(path)
             if "weight_global_scale" in used and path not in modules:
                 stacks[_stacked_into(path, modules)].append(keys)

@@ -58,7 +58,7 @@ def _check_names(call: dict[str, Any], options: dict[str, Any]) -> dict[str, Any
         if source.failure and len(files) == 1:  # auto-gptq would take it that there is no quantize_config.json
             if not isinstance(found := find_packed(source), Found):
                 raise source.failure
-            found.require_readable()
+            found.with_weights()
         base = next(filter(None, (values.get("model_file_base_name") for values in files[1:2] or files)), None)
         if base and not call.get("model_basename") and not call.get("quantize_config"):
             # auto-gptq itself saves the whole path of shards that it has loaded.

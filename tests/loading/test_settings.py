@@ -95,6 +95,13 @@ def test_the_settings_file_of_another_method_is_passed_over(writer, stale, tmp_p
     checkpoint.check()
 
 
+@pytest.mark.parametrize("offset", [0, 1])
+def test_the_zero_points_tell_whether_a_file_that_says_gptq_v2_is_stale(offset, tmp_path):
+    checkpoint = make_with(gptq(offset=offset), tmp_path, num_hidden_layers=1)
+    (tmp_path / "quantize_config.json").write_text(json.dumps(gptq(checkpoint_format="gptq_v2").settings))
+    checkpoint.check()
+
+
 def test_files_that_contradict_each_other(tmp_path):
     checkpoint = changed(tmp_path, "gptq", "checkpoint_format", "gptq")
     (tmp_path / "quantize_config.json").write_text(json.dumps({"bits": 4, "format": "gptq_v2"}))

@@ -56,7 +56,7 @@ class AutoRoundScheme(GptqScheme):
         return Storage(AwqLayout(own["bits"], in_features, out_features, own["group_size"]))
 
     @property
-    def _is_packing_declared(self) -> bool:
+    def is_packing_certain(self) -> bool:
         return True
 
     @property

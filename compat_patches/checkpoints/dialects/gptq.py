@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -39,22 +39,21 @@ class GptqScheme(QweightScheme):
     def preferred_files(self) -> list[str]:
         return [f"{base}.safetensors{index}" for base in self.base_names for index in ("", ".index.json")]
 
-    def is_complete(self, layers: Iterable[tuple[str, LayerTensors]]) -> bool:
-        """quantize_config.json may be alone in saying `gptq_v2`. But weights are centred on zero, and so a wrong
-        reading of the zero points shows: it moves their mean by a whole step.
-        """
-        if self._is_packing_declared or self.unsupported():
-            return True
-        for layer, tensors in layers:
-            try:
-                rows, outputs = tensors["qweight"].shape
-                storage = self.storage(layer, rows * 32 // self._settings_of(layer)["bits"], outputs, tensors)
-                storage.check(tensors)
-                mean = storage.read(tensors).dequantize(torch.float32).mean()
-            except (KeyError, ValueError):
-                return False
-            return mean.is_meta or bool(mean.abs() < 0.25 * tensors["scales"].float().abs().mean())
-        return False
+    @property
+    def is_packing_certain(self) -> bool:
+        """quantize_config.json may be alone in saying `gptq_v2`. Symmetric zero points show which is meant."""
+        return bool(self.values.get("checkpoint_format") or self.values.get("format") or self.values.get("sym"))
+
+    def is_borne_out_by(self, layer: str, tensors: LayerTensors) -> bool:
+        """Weights are centred on zero, and a wrong reading of the zero points moves their mean by a whole step."""
+        try:
+            rows, outputs = tensors["qweight"].shape
+            storage = self.storage(layer, rows * 32 // self._settings_of(layer)["bits"], outputs, tensors)
+            storage.check(tensors)
+            mean = storage.read(tensors).dequantize(torch.float32).mean()
+        except (KeyError, ValueError):
+            return False
+        return not mean.is_meta and bool(mean.abs() < 0.25 * tensors["scales"].float().abs().mean())
 
     def storage(self, layer: str, in_features: int, out_features: int, tensors: LayerTensors) -> Storage:
         own = self._settings_of(layer, in_features)
@@ -89,10 +88,6 @@ class GptqScheme(QweightScheme):
         if not self._declared_offset or qzeros is None or qzeros.is_floating_point():
             return False
         return has_borrowed(qzeros, self._settings_of(layer)["bits"])
-
-    @property
-    def _is_packing_declared(self) -> bool:
-        return bool(self.values.get("checkpoint_format") or self.values.get("format"))
 
     @property
     def _declared_offset(self) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -98,8 +98,13 @@ class Scheme(ABC):
         """The weights' files that the method's own library would load before those of transformers' names."""
         return []
 
-    def is_complete(self, layers: Iterable[tuple[str, LayerTensors]]) -> bool:
-        """Whether no other settings file could change how these layers are read, without contradicting a tensor."""
+    @property
+    def is_packing_certain(self) -> bool:
+        """False if a settings file could have the same tensors read in another way."""
+        return True
+
+    def is_borne_out_by(self, layer: str, tensors: LayerTensors) -> bool:
+        """Whether the layer's values suit this packing. It is asked only where that is in doubt."""
         return True
 
     def _fault(self, path: str, value: object, complaint: str) -> str:

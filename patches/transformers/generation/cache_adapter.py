@@ -21,7 +21,7 @@ from torch import Tensor
 from compat_patches.decoding.kv_cache import KVCache
 from compat_patches.graphs.guard import Uncapturable
 from compat_patches.kernels.triton.attention.table import NO_WINDOW, LayerCache
-from compat_patches.passes.dequantize import free_bytes
+from compat_patches.passes.memory import free_bytes
 
 _MIN_ROOM = 256  # tokens
 _LAYER_CLASSES = {

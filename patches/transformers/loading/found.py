@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -16,7 +17,7 @@ from compat_patches.checkpoints.files import Checkpoint, Reader, open_checkpoint
 from compat_patches.checkpoints.limits import read_json
 from compat_patches.checkpoints.patterns import faults_of_patterns
 from compat_patches.checkpoints.settings import declared_in, method_of, nested_in, read_scheme, values_of
-from compat_patches.checkpoints.source import CONFIG, Source
+from compat_patches.checkpoints.source import CONFIG, SETTINGS_FILES, Source, Unreachable
 from compat_patches.checkpoints.values import faults_in_values
 
 from ..._shared.hub import base_model, source_for
@@ -55,19 +56,40 @@ class Found:
         """The patterns come first, since the dialect compiles them."""
         return [*self.contradictions, *(list(faults_of_patterns(self.scheme.values, ())) or self.scheme.faults())]
 
-    def require_readable(self) -> None:
-        """Fetches the weights. Raises if a pattern is too slow, or if a settings file is out of reach and matters."""
-        doubt, checkpoint = self.source.failure, self.checkpoint
-        refuse(*faults_of_patterns(self.scheme.values, {key.rpartition(".")[0] for key in checkpoint.tensors}))
-        if doubt and not self.scheme.is_complete(map(self._with_values, checkpoint.packed_layers)):
+    def with_weights(self) -> Found:
+        """Fetches them, and lets them settle how they are packed where the settings leave that in doubt.
+
+        Raises if a pattern is too slow, or if a settings file that cannot be fetched might decide the packing.
+        """
+        doubt = None
+        try:
+            self.source.find(SETTINGS_FILES[0])
+        except Unreachable as error:
+            doubt = error
+        layers = {key.rpartition(".")[0] for key in self.checkpoint.tensors}
+        refuse(*faults_of_patterns(self.scheme.values, layers))
+        if self.scheme.unsupported():
+            return self
+        if doubt and not self.scheme.is_packing_certain and not self._bears_out(self.scheme):
             raise doubt
+        # A file that says another packing than config.json implies may have been left by the folder's earlier model.
+        own = type(self.scheme)(self.declared)
+        is_in_doubt = self.declared and not own.is_packing_certain and own.packing != self.scheme.packing
+        if is_in_doubt and not any(own.faults()) and self._bears_out(own):
+            return replace(self, scheme=own)
+        return self
 
     def faults_of_values(self) -> list[str]:
         return [] if self.scheme.unsupported() else list(faults_in_values(self.checkpoint, self.scheme))
 
-    def _with_values(self, layer: str) -> tuple[str, dict[str, Any]]:
-        names = self.checkpoint.packed_layers[layer]
-        return layer, dict(zip(names, self.checkpoint.read(f"{layer}.{name}" for name in names).values()))
+    def _bears_out(self, scheme: Scheme) -> bool:
+        """Judged by the three smallest layers."""
+        layers = self.checkpoint.packed_layers
+        for layer in heapq.nsmallest(3, layers, key=lambda key: sum(t.numel() for t in layers[key].values())):
+            values = self.checkpoint.read(f"{layer}.{name}" for name in layers[layer]).values()
+            if not scheme.is_borne_out_by(layer, dict(zip(layers[layer], values))):
+                return False
+        return True
 
 
 def find_packed(source: Source, read: Reader = read_file, may_guess: bool = False) -> Found | NotOurs:

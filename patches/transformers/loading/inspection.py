@@ -153,7 +153,8 @@ def _inspect_packed(found: Found, result: Inspection) -> None:
         result.unchecked.append("the tensors, which can only be judged by sound settings")
         return
     if checkpoint.tensors:
-        found.require_readable()
+        scheme = (found := found.with_weights()).scheme
+        result.format = f"{scheme.title} ({scheme.packing})"
         result.faults += [] if of_settings else found.faults_of_values()
     reason = why_not_upstream(found)
     result.loader = _OURS if reason else _UPSTREAM

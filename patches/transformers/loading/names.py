@@ -67,7 +67,7 @@ def _absent_path(name: str, modules: Collection[str]) -> list[str]:
 def _is_left_out(model: Any, name: str, modules: Collection[str], is_cut_short: bool) -> bool:
     """A whole part, such as a speech decoder, a vision tower or another class's head. Not a piece of a layer."""
     absent = _absent_path(name, modules)
-    if any(map(str.isdigit, name.split(".")[: -1 - len(absent)])):
+    if absent[0] == "weight" or any(map(str.isdigit, name.split(".")[: -1 - len(absent)])):  # as in `weight.absmax`
         return False
     if absent[0].isdigit():
         return is_cut_short

@@ -54,7 +54,7 @@ def route(load: Function, name: Any, options: dict[str, Any]) -> Any:
         require_base_in_reach(adapter or name, found.source.name)
         if isinstance(found, Found):
             refuse(*found.faults_of_settings())
-            found.require_readable()
+            found = found.with_weights()
             refuse(*found.faults_of_values())
             options = {**options, **_same_commit(source, found.source, must_bind=not adapter)}
             return _load_packed(load, found, _after_downloading(found, options))
