@@ -26,6 +26,7 @@ _TRUSTED = {
     *getattr(sys, "stdlib_module_names", ()),  # from Python 3.10
     *("builtins", "collections", "contextlib", "copy", "dataclasses", "enum", "functools", "inspect", "typing"),
 } - {"unittest"}  # a mock stands for a user's code
+_CONSTANTS = (int, float, str)  # switches and settings, beside the code
 _CONTAINERS = (list, tuple, set, frozenset)
 # These are called on tensors and dictionaries. A model's methods of the same names, such as `to`, are not meant.
 _NOT_OF_MODULES = {*dir(Tensor), *dir(dict)} - {"__getitem__", "__getattribute__"}
@@ -74,7 +75,9 @@ class ReachableCode:
     def _search_classes(self, kinds: Iterable[type], names: set[str]) -> None:
         """Each base is watched for itself, since `super()` reaches it and a patch may come to hide it."""
         for kind in kinds:
-            defined = {name for base in kind.__mro__[:-1] for name in vars(base).keys() & names if _is_code(base, name)}
+            defined = {
+                name for base in kind.__mro__[:-1] for name in vars(base).keys() & names if _is_watched(base, name)
+            }
             for base in kind.__mro__[:-1]:
                 for name in defined:
                     self._bind(_class_attribute, base, name, base.__name__)
@@ -90,7 +93,7 @@ class ReachableCode:
                 value, where = namespace[name], namespace.get("__name__", "")
                 if callable(value) and not is_known(value, self._packages) and _is_imported_by(namespace, value):
                     self._seen[id(value)] = value  # the library's own choice of a dependency
-                if callable(value) or isinstance(value, ModuleType):
+                if callable(value) or isinstance(value, (ModuleType, *_CONSTANTS)):
                     self._bind(dict.get, namespace, name, where)
                 if isinstance(value, ModuleType) and self._is_searched(value) and id(vars(value)) not in namespaces:
                     pending.append(namespaces.setdefault(id(vars(value)), vars(value)))
@@ -170,7 +173,7 @@ def _inner(value: Any) -> list[Any]:
     if not callable(value) or isinstance(value, type):
         return []
     methods = (getattr(type(value), name, None) for name in ("__call__", "forward"))
-    return [*methods, getattr(value, "__dict__", {}).get("__wrapped__")]
+    return [*methods, *filter(callable, getattr(value, "__dict__", {}).values())]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -181,8 +184,8 @@ def _mentioned(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
     return frozenset(code.co_names).union(*(each[0] for each in inner)), strings.union(*(each[1] for each in inner))
 
 
-def _is_code(kind: type, name: str) -> bool:
-    return callable(value := vars(kind)[name]) or isinstance(value, (property, staticmethod, classmethod))
+def _is_watched(kind: type, name: str) -> bool:
+    return callable(value := vars(kind)[name]) or isinstance(value, (property, staticmethod, classmethod, *_CONSTANTS))
 
 
 def _is_within(module: str, packages: Iterable[str]) -> bool:

@@ -144,15 +144,27 @@ def test_known_code_in_place_of_other_known_code_takes_a_new_graph(model, monkey
     assert len(kept_steps(model)) == 2
 
 
-def test_a_function_that_a_callback_patches_runs_from_the_next_step(model, monkeypatch):
-    calls = []
+def test_a_setting_of_a_class_is_followed(model, monkeypatch):
+    monkeypatch.setattr(kind := type(model.model.norm), "variance_epsilon", 1e-6, raising=False)
+    del model.model.norm.variance_epsilon
+    generate(model, steps=2)
+    kind.variance_epsilon = 10.0
+    check_fast(model, steps=2)
 
-    def patch_once(text, scores):
-        if text.shape[1] == PROMPT.shape[1] + 1:
+
+@pytest.mark.parametrize("option", ["logits_processor", "prefix_allowed_tokens_fn"])
+def test_a_function_that_a_callback_patches_runs_from_the_next_step(model, monkeypatch, option):
+    calls, own = [], type(model.model.norm).forward
+
+    def patch_once(text):
+        if text.shape[-1] == PROMPT.shape[1] + 1 and type(model.model.norm).forward is own:
             patch_forward(model, monkeypatch, calls.append)
-        return scores
 
-    generate(model, steps=4, logits_processor=[patch_once])
+    callbacks = {
+        "logits_processor": [lambda text, scores: patch_once(text) or scores],
+        "prefix_allowed_tokens_fn": lambda row, text: patch_once(text) or [5, 6],
+    }
+    generate(model, steps=4, **{option: callbacks[option]})
     assert len(calls) == 2 * 5  # steps, and norms
 
 
