@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..formats.bit_fields import ceil_div
-from ..layers.held import mark_as_loaded
+from ..layers.held import handed_over
 from ..layers.snapshot import is_fingerprinted
 from .build import PackedLayer
 
@@ -40,7 +40,7 @@ def fill(layers: Sequence[tuple[PackedLayer, Place]]) -> None:
 
 def copy_together(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     """Contiguous copies in one allocation. Each has a storage of its own, so nothing takes them for tied weights."""
-    sources = list({id(tensor): tensor for tensor in tensors}.values())
+    sources = list(tensors)
     starts = [0, *itertools.accumulate(source.nbytes + -source.nbytes % _ALIGNMENT for source in sources)]
     slab = torch.empty(starts[-1], dtype=torch.uint8, device=device).untyped_storage()
     copies = [
@@ -54,8 +54,7 @@ def copy_together(tensors: Sequence[Tensor], device: torch.device) -> list[Tenso
             list(pool.map(lambda first: _copy(copies[first : first + size], sources[first : first + size]), firsts))
     else:  # on the caller's stream, which may still be computing the sources
         _copy(copies, sources)
-    copy_of = dict(zip(map(id, sources), copies))
-    return [copy_of[id(tensor)] for tensor in tensors]
+    return copies
 
 
 @torch.inference_mode()  # a thread does not inherit the mode, and in it any tensor may be written to
@@ -76,7 +75,7 @@ def _fill_run(layers: list[PackedLayer], place: Place, move: Mover) -> None:
     together = [(layer, name) for layer, name in slots if not is_fingerprinted(layer.module, name)]
     for own, mover in ((together, move), (apart, _move_each)):
         for (layer, name), tensor in zip(own, mover([layer.tensors[name] for layer, name in own], place.device)):
-            layer.module._buffers[name] = mark_as_loaded(tensor)
+            layer.module._buffers[name] = handed_over(tensor)
 
 
 def _by_block(placed: tuple[PackedLayer, Place]) -> str:

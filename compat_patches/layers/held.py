@@ -108,10 +108,18 @@ def is_private(holder: Any, key: Any) -> bool:
     )
 
 
-def mark_as_loaded(tensor: Tensor) -> Tensor:
-    """For memory that our loader has mapped from a file or cut from an allocation, and so knows to be the layer's."""
-    notes_on(tensor)["loaded"] = True
-    return tensor.data  # which, unlike a view, refers to no other tensor
+def handed_over(tensor: Tensor) -> Tensor:
+    """The same memory under a storage of its own, for a loader that will have no more use for it."""
+    # On the CPU it is the very tensor that the loader has read.
+    own = tensor.new_empty(0).set_(storage_slice(tensor), 0, tensor.shape) if tensor.is_cpu else tensor.data
+    notes_on(own)["loaded"] = True  # though it may be part of a file's map, or of a larger allocation
+    return own
+
+
+def storage_slice(tensor: Tensor) -> Any:
+    """Of a contiguous tensor's bytes. It keeps the whole storage alive."""
+    start = int(tensor.storage_offset()) * tensor.element_size()
+    return tensor.untyped_storage()[start : start + tensor.nbytes]
 
 
 def _is_a_files(tensor: Tensor) -> bool:

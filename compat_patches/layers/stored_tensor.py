@@ -10,12 +10,23 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map, tree_map_only
 
 from ..formats.form import AS_STORED
-from .held import Cell, Held, alias
+from .held import Cell, Held, alias, storage_slice
 
 _SET_DATA: Any = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
-class StoredTensor(Tensor):
+class _Fields(Tensor):
+    """Apart, since tools that copy a tensor take its `__dict__` and its own class's slots along."""
+
+    __slots__ = ("_on_loan", "_stored_as", "cell", "whole")
+
+    cell: Cell
+    whole: Cell | None  # the same, unless this is a view of another shape or dtype
+    _stored_as: tuple[torch.Size, torch.dtype]  # of the whole
+    _on_loan: Any  # keeps alive the memory that an address was taken of. Unset before that
+
+
+class StoredTensor(_Fields):
     """Has the checkpoint's shape, dtype and values, and no memory of its own. No kernel ever gets one.
 
     a read                          makes a passing copy in the checkpoint's form
@@ -24,10 +35,7 @@ class StoredTensor(Tensor):
     `numpy()`, `data_ptr()`, ...    put the cell itself into the checkpoint's form, and lend out its memory
     """
 
-    cell: Cell
-    whole: Cell | None  # the same, unless this is a view of another shape or dtype
-    _stored_as: tuple[torch.Size, torch.dtype]  # of the whole
-
+    __slots__ = ()
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
@@ -80,7 +88,9 @@ class StoredTensor(Tensor):
         if not isinstance(value, StoredTensor):
             value = StoredTensor.over(Cell(Held.of(value.detach())), value.shape, value.dtype)
         _SET_DATA(self, value)
-        self.__dict__.update(cell=value.cell, whole=value.whole, _stored_as=value._stored_as, _on_loan=None)
+        self.cell, self.whole, self._stored_as = value.cell, value.whole, value._stored_as
+        if hasattr(self, "_on_loan"):
+            del self._on_loan
 
     def data_ptr(self) -> int:
         """An address has no lifetime. On the CPU the loan lasts as long as this tensor.
@@ -88,11 +98,18 @@ class StoredTensor(Tensor):
         On a GPU it ends at the layer's next call, since accelerate asks every buffer for its address.
         """
         lent = self.lend()
-        self._on_loan = lent if lent.is_cpu else None
+        self._on_loan = getattr(self, "_on_loan", lent if lent.is_cpu else None)
         return lent.data_ptr()
 
     def untyped_storage(self) -> Any:
-        """Savers and torch.compile ask only for its size and identity. torch refuses to read it."""
+        """Savers and torch.compile ask only for its size and identity, so it is one that torch refuses to read.
+
+        A caller that has just taken the address means to read it, and gets the memory that is on loan.
+        """
+        if hasattr(self, "_on_loan") and self.cell.held.form == AS_STORED:
+            if not isinstance(self._on_loan, torch.UntypedStorage):  # some know it by its id, so it must be kept
+                self._on_loan = storage_slice(self.cell.lend())  # and torch.compile wants it not to be that of `held`
+            return self._on_loan
         storage, cell = super().untyped_storage(), self.cell
         vars(storage).update(
             data_ptr=lambda: cell.held.tensor.untyped_storage().data_ptr(),
@@ -182,7 +199,7 @@ def _wrapper(
             StoredTensor, shape, strides, offset, dtype=dtype, device=cell.held.tensor.device
         )
     is_whole = (tensor.shape, dtype) == stored_as and tensor.is_contiguous()
-    tensor.__dict__.update(cell=cell, whole=cell if is_whole else None, _stored_as=stored_as)
+    tensor.cell, tensor.whole, tensor._stored_as = cell, cell if is_whole else None, stored_as
     return tensor
 
 

@@ -227,6 +227,14 @@ def test_saving_and_copying(case, is_called, tmp_path):
         assert form_of(each) == form
 
 
+@few_cases
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="it needs a process group before")
+def test_saving_in_the_background(case, tmp_path):
+    dcp.async_save(case.layer().state_dict(), checkpoint_id=tmp_path, no_dist=True).result()
+    dcp.load(tensors := case.make().tensors, checkpoint_id=tmp_path)
+    assert_holds(tensors, case.stored.tensors)
+
+
 def test_casting_and_moving(case):
     layer = case.layer().float().to("cpu").to(case.device)
     floats = {name: t.float() if t.is_floating_point() else t for name, t in case.stored.tensors.items()}
@@ -268,7 +276,7 @@ def test_torch_compile(case, is_called):
     for run in (compiled, layer, compiled, torch.fx.symbolic_trace(nn.Sequential(layer))):
         case.check(run)
     assert form_of(layer).reorders or not is_called
-    layer.codes.lend()
+    layer.codes.data_ptr()
     case.check(compiled)
 
 

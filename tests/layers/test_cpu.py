@@ -204,7 +204,7 @@ def test_layers_that_do_not_suit_an_operator(sizes, dtype):
 def test_a_loaded_model(form, family, tmp_path, monkeypatch, patches):
     monkeypatch.setattr(cpu, "_LARGEST_LEFT_ALONE", 0)
     twins = write_twins(tmp_path, form, family)
-    model = twins.packed().cpu()
+    model = twins.packed(device_map="cpu")
     before, buffers, exact = copy.deepcopy(model), list(model.buffers()), logits(twins.dense().cpu())
     assert relative_error(logits(model), exact) < 1e-5
     layers = [layer for path, layer in model.named_modules() if path.endswith("o_proj")]
