@@ -20,7 +20,7 @@ from tests.oracle import relative_error
 
 from . import real_shapes
 
-MODEL, PROMPTS, PROMPT_REPEATS = "Qwen2.5-0.5B", (32, 128, 512), 3
+MODEL, PROMPTS, PROMPT_REPEATS = "Qwen2.5-0.5B", (32, 128, 512), 5
 CASES = {
     "AWQ, float32": ("awq", torch.float32, "auto"),
     "GPTQ, float32": ("gptq", torch.float32, "auto"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -33,7 +34,7 @@ class PackedWeight(NamedTuple):
         """Raises unless the tensors have the layout's shapes and types, and share a device. Reads no values."""
         layout = self.layout
         layout.check_sizes()
-        for name, spec in layout.tensor_specs().items():
+        for name, spec in _specs_of(layout):
             if name in self.tensors:
                 self._check_tensor(layout.tensor_names.get(name, name), self.tensors[name], spec)
             elif not spec.optional:
@@ -80,6 +81,12 @@ class PackedWeight(NamedTuple):
         part = PackedWeight(layout, tensors, bias)
         part.check()
         return part, dims
+
+
+@functools.cache
+def _specs_of(layout: Layout) -> list[tuple[str, TensorSpec]]:
+    """A large model checks tens of thousands of weights as it loads."""
+    return list(layout.tensor_specs().items())
 
 
 def _part(tensor: Tensor, cut: Cut, start: int, stop: int) -> Tensor:

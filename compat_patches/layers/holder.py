@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..engine.messages import note
 from ..engine.settings import active
-from ..formats import CPU_LAYOUTS, AffineLayout, Layout, PackedWeight, SortedGptqLayout
+from ..formats import CPU_LAYOUTS, AffineLayout, Layout, PackedWeight, SortedGptqLayout, TensorSpec
 from ..formats.affine import read_again
 from ..formats.cpu_layouts import CpuLayout
 from ..formats.form import Form, Transform, key_of
@@ -44,6 +44,7 @@ class _Part(NamedTuple):
     name: str  # the checkpoint's
     declared: str  # the layout's
     transform: Transform | None
+    spec: TensorSpec
     layouts: dict[str, Layout]  # the weight's, for each form in which a kernel can read this tensor
 
 
@@ -59,7 +60,7 @@ class Holder:
         sorted_by: dict[str, Any] = {}
         if _GUARDS_SKIP_BUFFERS and is_compiling():
             assert latest["change"] != ""  # which has it trace again after any change of form
-        for name, declared, transform, layouts in self.parts:
+        for name, declared, transform, _, layouts in self.parts:
             tensor = buffers.get(name)
             if tensor is None:
                 continue
@@ -87,8 +88,11 @@ class Holder:
         if type(tensor) is StoredTensor:
             tensor = tensor.clone() if is_compiling() else tensor.values_now()
         if not is_compiling():
-            self.storage.check({name: tensor})
+            self._check(name, tensor)
         return tensor if transform is None else transform.apply(tensor)
+
+    def _check(self, name: str, tensor: Tensor) -> None:
+        next(part.spec for part in self.parts if part.name == name).check(name, tensor, self.storage)
 
     def settle(self, buffers: Buffers, wishes: Wishes | None) -> bool:
         """Returns whether the form is final. Without `wishes`, the codes stay in their layout's own order."""
@@ -113,12 +117,14 @@ class Holder:
         is_wrapped = type(buffers[part.name]) is StoredTensor
         if buffers[part.name].form_key in part.layouts if is_wrapped else part.transform is None:
             return True
-        self.storage.check({part.name: buffers[part.name]})
+        self._check(part.name, buffers[part.name])
         cell = _cell_of(buffers, part.name)
         return cell is not None and cell.convert(Form(part.transform), cell.held.order)
 
     def _reorder(self, buffers: Buffers, wishes: Wishes) -> bool:
         part = self.parts[0]
+        if not (wishes.may_sort or buffers[part.name].is_cpu or getattr(buffers[part.name], "is_sorted", False)):
+            return True  # an expert on a GPU, of which there may be tens of thousands
         spec, layout, order, is_so_already = self._fastest(buffers, wishes)
         if is_so_already:
             return True
@@ -167,5 +173,5 @@ def _parts_of(storage: Storage) -> tuple[_Part, ...]:
     reordered = [kind(*layout.arguments()) for kind in kinds if kind.reorders is type(layout)]
     for place, (name, (declared, transform)) in enumerate(storage.parts().items()):
         layouts = {key_of(Form(transform, each)): each or layout for each in [None, *(() if place else reordered)]}
-        parts.append(_Part(name, declared, transform, layouts))
+        parts.append(_Part(name, declared, transform, storage.specs()[name], layouts))
     return tuple(parts)

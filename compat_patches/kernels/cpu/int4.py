@@ -20,9 +20,10 @@ from ..interface import CachedLaunch
 from ..reference import ReferenceKernel
 from .groups import group_size, rows_of, scales_and_offsets
 
-_MOST_ROWS = 36  # the operator unpacks the weight again for every four. Beyond this, dequantizing it is faster
+_MOST_ROWS = 48  # the operator unpacks the weight again for every four. Beyond this, dequantizing it is faster
 _MOST_ROWS_WITHOUT_BFLOAT16 = 128  # the same, on a CPU that has to multiply in float32
 _WEIGHTS_PER_BLOCK = 1 << 20
+_WEIGHTS_IN_CACHE = 1 << 17
 
 
 class Int4Kernel(ReferenceKernel):
@@ -86,31 +87,32 @@ def _operator(rows: Tensor, qweight: Tensor, group_size: int, table: Tensor) -> 
 
 
 def _multiply_blocks(x: Tensor, weight: PackedWeight) -> Tensor:
-    """The low halves of some blocks' bytes make one matrix, and the high halves another."""
-    (k, n), size, (blocks, _, half) = weight.layout.shape, group_size(weight.layout), weight.codes.shape
+    """A run of blocks makes one matrix: first the low halves of their bytes, and then the high halves."""
+    (k, n), (blocks, _, half) = weight.layout.shape, weight.codes.shape
     rows = rows_of(x, weight.input_order).to(torch.bfloat16 if _multiplies_bfloat16() else torch.float32)
-    scales, offsets = (
-        each.view(-1, blocks, 2, half).permute(2, 0, 1, 3).reshape(2, -1, 1, n // 2)
-        for each in scales_and_offsets(weight, centre=0)
-    )
-    step = min(blocks, max(_WEIGHTS_PER_BLOCK // (2 * half * k), min(len(rows), 256) // half, 1))
-    kinds = (torch.uint8, torch.float32, rows.dtype)
-    scratch = {dtype: rows.new_empty(2 * k * step * half, dtype=dtype) for dtype in dict.fromkeys(kinds)}
-    out = x.new_empty((*x.shape[:-1], n))
-    parts = (each.split(step * half, -1) for each in (scales, offsets))
-    for words, sums, scale, offset in zip(
-        weight.codes.split(step), out.view(-1, blocks, 2, half).split(step, 1), *parts
-    ):
-        pairs = words.transpose(0, 1).reshape(k, -1)
-        codes, floats, dense = (scratch[dtype][: 2 * pairs.numel()].view(2, k, -1) for dtype in kinds)
-        torch.bitwise_and(pairs, 15, out=codes[0])
-        torch.bitwise_right_shift(pairs, 4, out=codes[1])
-        by_group = floats.copy_(codes).view(2, k // size, size, -1)
-        torch.addcmul(offset, by_group, scale, out=by_group)
-        for matrix, target in zip(dense.copy_(floats), sums.unbind(2)):
-            product = torch.mm(rows, matrix, out=rows.new_empty(len(rows), matrix.shape[1]))  # `out=`: no autocast
-            target.copy_(product.view(target.shape))
+    step = min(blocks, max(_WEIGHTS_PER_BLOCK // k, min(2 * len(rows), 1024)) // (2 * half) or 1)
+    scales, offsets = (each.view(-1, blocks, 2, half).split(step, 1) for each in scales_and_offsets(weight, centre=0))
+    scratch, out = rows.new_empty(k * step * 2 * half), x.new_empty((*x.shape[:-1], n))
+    for words, sums, *own in zip(weight.codes.split(step), out.view(-1, blocks, 2, half).split(step, 1), scales, offsets):
+        dense = scratch[: 2 * words.numel()].view(k, -1)
+        _dequantize(words, *(each.transpose(1, 2).reshape(len(each), 1, -1) for each in own), out=dense)
+        product = torch.mm(rows, dense, out=rows.new_empty(len(rows), dense.shape[1]))  # `out=` keeps autocast away
+        sums.copy_(product.view(len(rows), 2, -1, half).transpose(1, 2))
     return out if weight.bias is None else out.add_(weight.bias.detach())
+
+
+def _dequantize(words: Tensor, scales: Tensor, offsets: Tensor, *, out: Tensor) -> None:
+    """By way of float32, in which torch is faster, a few groups at a time."""
+    (k, width), groups = out.shape, len(scales)
+    pairs, codes = words.transpose(0, 1).reshape(k, -1), words.new_empty(k, 2, width // 2)
+    torch.bitwise_and(pairs, 15, out=codes[:, 0])
+    torch.bitwise_right_shift(pairs, 4, out=codes[:, 1])
+    step = max(1, _WEIGHTS_IN_CACHE * torch.get_num_threads() * groups // out.numel())
+    scratch = scales.new_empty(min(step, groups), k // groups, width)
+    runs = (each.view(groups, -1, width).split(step) for each in (codes, scales, offsets, out))
+    for own, scale, offset, dense in zip(*runs):
+        floats = scratch[: len(own)].copy_(own)
+        dense.copy_(torch.addcmul(offset, floats, scale, out=floats))
 
 
 def _fills_words(tensor: Tensor) -> bool:
