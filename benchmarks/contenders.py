@@ -85,8 +85,8 @@ def sorted_act_order(k: int, n: int) -> Built:
     return layer, dense
 
 
-def expanded(k: int, n: int) -> Built:
-    """Our kernel that expands the weight, and then cuBLAS, at any number of rows."""
+def dequantized(k: int, n: int) -> Built:
+    """Our kernel that dequantizes the weight, and then cuBLAS, at any number of rows."""
     weight = random_weight("awq", k, n, 128, device="cuda")
     layout = packed(weight).layout
 
@@ -171,7 +171,7 @@ def installed(name: str) -> bool:
 
 
 FP16 = Contender("fp16", dense)
-EXPANDED = Contender("Expanding, then cuBLAS", expanded)
+DEQUANTIZED = Contender("Dequantizing, then cuBLAS", dequantized)
 
 
 def ours() -> list[Contender]:
@@ -187,7 +187,7 @@ def peers() -> list[Contender]:
         "gemlite": Contender("GemLite", gemlite),
         "humming": Contender("Humming", humming),
     }
-    return [contender for library, contender in libraries.items() if installed(library)] + [EXPANDED]
+    return [contender for library, contender in libraries.items() if installed(library)] + [DEQUANTIZED]
 
 
 def options() -> list[Contender]:

@@ -86,9 +86,9 @@ def test_only_the_patches_import_an_upstream_library():
         assert part_of(name) == "patches" or not UPSTREAM & {other.split(".")[0] for other in imports_of(name)}, name
 
 
-def test_no_host_code_compares_a_formats_name():
+def test_no_code_compares_a_formats_name():
     """In the patches, the same words name a config's `quant_method`."""
     for name, tree in TREES.items():
-        if part_of(name) in ("kernels", "layers", "checkpoints", "passes") and ".triton." not in name:
+        if part_of(name) in ("kernels", "layers", "checkpoints", "passes"):
             compared = [node for test in ast.walk(tree) if isinstance(test, ast.Compare) for node in ast.walk(test)]
             assert not [node for node in compared if isinstance(node, ast.Constant) and node.value in FORMATS], name

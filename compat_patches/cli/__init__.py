@@ -58,6 +58,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     for name in ("report", "verify", "check"):
         commands[name].add_argument("--json", action="store_true", help="print JSON")
     commands["verify"].add_argument("ids", nargs="*", metavar="ID", help="an id or a glob; by default, all")
+    commands["verify"].add_argument("--kernels", action="store_true", help="check the GPU kernels instead")
     commands["check"].add_argument("model", metavar="MODEL", help="a folder, or a name on the Hub")
     commands["check"].add_argument("--revision", help="a branch, tag or commit on the Hub")
     commands["check"].add_argument("--trust-remote-code", action="store_true", help="run the model's own Python files")
@@ -76,6 +77,12 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
 def _execute(options: argparse.Namespace) -> int:
     if options.command == "run":
         return enable.run(options.words)
+    if options.command == "verify" and options.kernels:
+        if options.ids:
+            raise CommandError("--kernels checks all kernels, and takes no ids")
+        from . import verify_kernels
+
+        return verify_kernels.main(options.json)
     if options.command == "verify":
         ids = _select(options.ids)
         from . import verify

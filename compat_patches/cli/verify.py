@@ -26,20 +26,14 @@ _MEMORY_PER_PROBE, _GPU_MEMORY_PER_PROBE = 4 << 30, 2 << 30  # generous, since t
 def main(ids: list[str], as_json: bool) -> int:
     """No ids means all. Returns 1 if anything is still broken."""
     declared = [(patch, package) for patch, package in declared_patches() if not ids or patch.id in ids]
-    _show_progress("importing the libraries")
-    try:
-        gpus, free_bytes = in_fresh_process(_look_at_gpus, {})
-    except (Crashed, Hung, NotStarted):  # no torch, or a broken one, which each probe will tell of
-        gpus, free_bytes = [], None
-
+    gpus, free_bytes = look_at_gpus()
     results = []
-    for result in _check_all(declared, _how_many_at_once(free_bytes)):
+    for result in _check_all(declared, how_many_at_once(free_bytes)):
         results.append(result)
         print(describe(result), file=sys.stderr if as_json else sys.stdout, flush=True)
     if as_json:
-        packages = {package: installed_version(package) for package in PACKAGES}
-        machine = {"python": platform.python_version(), "packages": packages, "gpus": gpus}
-        print(json.dumps({"schema": SCHEMA, **machine, "patches": [result._asdict() for result in results]}, indent=2))
+        patches = [result._asdict() for result in results]
+        print(json.dumps({"schema": SCHEMA, **describe_machine(gpus), "patches": patches}, indent=2))
     else:
         counts = Counter(result.outcome for result in results)
         print("\n" + wrapped("; ".join(f"{counts[outcome]} {outcome}" for outcome in OUTCOMES)))
@@ -57,13 +51,13 @@ def _check_all(declared: list[tuple[Patch, str]], at_once: int) -> Iterator[Resu
     with ThreadPool(at_once) as pool:  # unlike an executor, it does not wait for its work after Ctrl-C
         results = pool.imap(lambda declaration: check(*declaration), declared)
         for number, (patch, _) in enumerate(declared, 1):
-            _show_progress(f"[{number}/{len(declared)}] {patch.id}")
+            show_progress(f"[{number}/{len(declared)}] {patch.id}")
             result = next(results)
-            _show_progress("")
+            show_progress("")
             yield result
 
 
-def _show_progress(text: str) -> None:
+def show_progress(text: str) -> None:
     """On a terminal, whatever is printed next takes this line's place."""
     if sys.stderr.isatty():
         print(f"\r\033[K{text}", end="", file=sys.stderr, flush=True)
@@ -71,15 +65,28 @@ def _show_progress(text: str) -> None:
         print(text, file=sys.stderr, flush=True)
 
 
-def _look_at_gpus() -> tuple[list[str], int | None]:
+def describe_machine(gpus: list[str]) -> dict[str, object]:
+    packages = {package: installed_version(package) for package in PACKAGES}
+    return {"python": platform.python_version(), "packages": packages, "gpus": gpus}
+
+
+def look_at_gpus() -> tuple[list[str], int | None]:
     """Their names, and the first one's free memory."""
+    show_progress("importing the libraries")
+    try:
+        return in_fresh_process(_ask_torch, {})
+    except (Crashed, Hung, NotStarted):  # no torch, or a broken one, which each check will tell of
+        return [], None
+
+
+def _ask_torch() -> tuple[list[str], int | None]:
     cuda = importlib.import_module("torch").cuda
     if not cuda.is_available():
         return [], None
     return [cuda.get_device_name(index) for index in range(cuda.device_count())], cuda.mem_get_info(0)[0]
 
 
-def _how_many_at_once(free_gpu_bytes: int | None) -> int:
+def how_many_at_once(free_gpu_bytes: int | None) -> int:
     if sys.platform != "linux":
         return 1
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

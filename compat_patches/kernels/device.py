@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+GLUON_RELEASES = ((3, 6), (3, 7), (3, 8), (3, 9))  # it is still changing, so only those that were tested
+
 
 class GpuInfo(NamedTuple):
     capability: tuple[int, int]
@@ -43,8 +45,13 @@ class GpuInfo(NamedTuple):
 
     @property
     def has_pipelined_kernel(self) -> bool:
-        """Gluon is still changing, so only the releases that were tested get the kernels written in it."""
-        return self.capability[0] in (8, 9) and (3, 6) <= self.triton <= (3, 9) and not self.interpreted
+        return self.capability[0] in (8, 9) and self.triton in GLUON_RELEASES and not self.interpreted
+
+    def shared_bytes(self, programs: int) -> int:
+        """The shared memory that each program may take, if so many are to fit on one multiprocessor."""
+        is_roomy = self.capability[0] in (9, 10, 11)
+        kilobytes = {(7, 0): 96, (7, 5): 64, (8, 0): 164, (8, 7): 164}.get(self.capability, 228 if is_roomy else 100)
+        return (kilobytes << 10) // programs - (1024 if self.capability >= (8, 0) else 0)  # CUDA keeps that for itself
 
 
 @functools.cache

@@ -19,8 +19,8 @@ def back_end(request, monkeypatch):
 
 def forget_kernels():
     """As in a new process."""
-    caches = (kernels.choose_kernel, triton.moe_kernel, triton.build_failure, plan_for, gated_activation, gather_for)
-    for cache in (*caches, device_for):
+    caches = (kernels.choose_kernel, triton._moe_kernel, triton.build_failure, plan_for, gated_activation, gather_for)
+    for cache in (*caches, triton._obstacle_in_weight, device_for):
         cache.cache_clear()
     for table in (triton._failures, failures.recorded, messages._warned):
         table.clear()

@@ -12,7 +12,7 @@ import compat_patches
 from compat_patches.formats import PackedWeight
 from compat_patches.kernels import describe_back_end
 from compat_patches.kernels.device import GpuInfo
-from compat_patches.kernels.triton.matmul import plan
+from compat_patches.kernels.triton.matmul.product import Product
 from compat_patches.kernels.triton.runtime.compiled import CompiledKernel
 from compat_patches.kernels.triton.runtime.launcher import Device
 from tests.generation.runs import generate, load
@@ -65,7 +65,7 @@ def test_where_only_gluon_fails_the_plain_kernels_take_its_rows(failing, patches
 
     patches(COMPAT_PATCHES_KERNELS="triton")
     monkeypatch.setattr(GpuInfo, "has_pipelined_kernel", True)
-    monkeypatch.setattr(plan, "_pipelined_kernel", fail)
+    monkeypatch.setattr(Product, "_pipelined_variant", fail)
     monkeypatch.delattr(PackedWeight, "dequantize")  # which plain torch would need
     with pytest.warns(RuntimeWarning, match="pipelined kernels.*mma_v2") as caught:
         for format in ("awq", "gptq"):

@@ -10,6 +10,9 @@ import torch
 
 import compat_patches
 from compat_patches.engine.messages import latest_note
+from compat_patches.kernels.triton import moe_kernel
+from compat_patches.kernels.triton.matmul.weight_table import weight_table
+from compat_patches.kernels.triton.ops.activation import Activation
 from compat_patches.kernels.triton.runtime import launcher
 from compat_patches.layers.experts import Experts, GatedExpert
 from compat_patches.layers.linear import QuantizedLinear
@@ -93,6 +96,35 @@ def test_another_activation(device):
     assert_right(experts, *routed(experts, 3))
 
 
+ACTIVATIONS = {
+    "gelu": (Activation("gelu_tanh"), lambda gate, up: torch.nn.functional.gelu(gate, approximate="tanh") * up),
+    "clamped": (
+        Activation("silu", alpha=1.702, limit=0.25, up_offset=1.0),
+        lambda gate, up: (up.clamp(-0.25, 0.25) + 1) * (gate := gate.clamp(max=0.25)) * (1.702 * gate).sigmoid(),
+    ),
+    "ungated": (Activation("relu2", is_gated=False), lambda up: up.clamp(min=0) ** 2),
+}
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_the_kernels_own_activations(name, device):
+    (activation, function), experts = ACTIVATIONS[name], block("awq", device, count=3, bias=True)
+    first = ["w1", "w3"][: 1 + activation.is_gated]
+    gate_up, down = (
+        weight_table([[getattr(expert, layer).packed_weight() for expert in experts] for layer in layers])
+        for layers in (first, ["w2"])
+    )
+    x, chosen, shares = routed(experts, 2)
+    kernel = moe_kernel((gate_up.parts,), (down.parts,), len(experts), x.dtype)
+    want = torch.zeros_like(x, dtype=torch.float64)
+    for number, expert in enumerate(experts):
+        inner = function(*(x.double() @ getattr(expert, layer).exact + getattr(expert, layer).bias for layer in first))
+        want += (inner @ expert.w2.exact + expert.w2.bias) * (shares * (chosen == number)).sum(-1, keepdim=True)
+    assert relative_error(kernel.run([gate_up], [down], activation, x, chosen, shares), want) < 2 * TOLERANCE[x.dtype]
+    with pytest.raises(ValueError, match="cannot turn"):
+        kernel.run([gate_up], [down], activation._replace(is_gated=not activation.is_gated), x, chosen, shares)
+
+
 def test_lopsided_routing_and_slots_that_choose_no_expert(device):
     experts = block("awq", device)
     for tokens in (1, 40):
@@ -108,8 +140,8 @@ def test_split_sums_and_inputs_that_are_not_contiguous(device):
 
 
 def test_the_number_of_launches_does_not_depend_on_the_experts(device, monkeypatch):
-    launches, original = [], launcher.CompiledKernel.launch
-    monkeypatch.setattr(launcher.CompiledKernel, "launch", lambda *args: launches.append(1) or original(*args))
+    launches, original = [], launcher.Device.launch
+    monkeypatch.setattr(launcher.Device, "launch", lambda *args: launches.append(1) or original(*args))
     for count in (2, 7):
         experts = block("awq", device, count)
         launches.clear()

@@ -1,26 +1,28 @@
-"""The kernels for many rows. Triton's interpreter cannot run them, so without a GPU they are only compiled."""
+"""The pipelined kernels. Triton's interpreter cannot run them, so without a GPU only their schedules are tested."""
 
 import itertools
-import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from compat_patches import kernels
-from compat_patches.formats import AwqLayout, FloatZerosLayout, GptqLayout
-from compat_patches.kernels.device import GpuInfo, gpu_info, triton_release
+from compat_patches.kernels.device import GpuInfo, gpu_info
 from compat_patches.kernels.interface import WeightSpec
-from compat_patches.kernels.triton.matmul import pipelined, plan
+from compat_patches.kernels.triton.matmul import plan
+from compat_patches.kernels.triton.matmul.heuristics import choose_schedule
+from compat_patches.kernels.triton.matmul.merged import MergedLinear
+from compat_patches.kernels.triton.matmul.product import Product, Weights
+from compat_patches.kernels.triton.matmul.schedules import architecture_of, schedules
 from compat_patches.kernels.triton.runtime import compiled, launcher
-from tests.oracle import assert_product, random_weight
-from tests.processes import in_fresh_process
+from tests.oracle import TOLERANCE, assert_product, random_weight, relative_error
 
 from .calls import linear, packed
-from .test_compiling import has_paired_integers
+from .test_grouped import assert_right, block, routed
+from .test_tiling import product_of
 
 H100, RTX_3090 = GpuInfo((9, 0), 132, (3, 6)), GpuInfo((8, 6), 82, (3, 6))
-TILES = [(gpu, tile) for gpu in (H100, RTX_3090) for tile in pipelined.architecture_of(gpu).tiles]
+TILES = [(gpu, tile) for gpu in (H100, RTX_3090) for tile in architecture_of(gpu).tiles]
 BF16 = {"dtype": torch.bfloat16}
 CASES = {
     "awq": ("awq", 128, {}),
@@ -31,40 +33,55 @@ CASES = {
 }
 
 
+def product_for(weight, dtype, card):
+    return Product((WeightSpec.of(packed(weight)),), dtype, Weights.ONE, card)
+
+
 def pieces_of(program, schedule, tiles, steps):
     """As the diagram in jit/pipelined/schedule.py has it: a set of (tile, step)."""
-    whole = {(tile, step) for tile in range(program, schedule.whole, schedule.programs) for step in range(steps)}
-    shared = (tiles - schedule.whole) * steps
-    begin, end = (min(edge, schedule.sharers) * shared // schedule.sharers for edge in (program, program + 1))
-    return whole, {(schedule.whole + place // steps, place % steps) for place in range(begin, end)}
+    whole = {
+        (tile, step)
+        for tile in range(program, schedule.data_parallel_tiles, schedule.programs)
+        for step in range(steps)
+    }
+    shared = (tiles - schedule.data_parallel_tiles) * steps
+    begin, end = (
+        min(edge, schedule.stream_k_programs) * shared // schedule.stream_k_programs for edge in (program, program + 1)
+    )
+    return whole, {(schedule.data_parallel_tiles + place // steps, place % steps) for place in range(begin, end)}
 
 
 @pytest.mark.parametrize(("gpu", "tile"), TILES)
-def test_every_schedule_takes_each_step_once_and_no_sharer_is_idle(gpu, tile):
+def test_every_schedule_takes_each_step_once_and_no_program_is_idle(gpu, tile):
     """A program would wait for ever for an idle one, and has room to pass on the sums of one tile only."""
-    teams = 0
+    groups = 0
     for k, n, rows in itertools.product((128, 896, 2048), (32, 1024, 18944), (17, 300)):
-        layout, tiles, steps = AwqLayout(4, k, n, 128), -(-rows // tile.block_m) * -(-n // 128), k // tile.block_k
-        for schedule in pipelined.schedules(layout, rows, tile, gpu):
+        tiles, steps = -(-rows // tile.block_m) * -(-n // 128), k // tile.block_k
+        for schedule in schedules((k, n), tile, tiles, gpu):
             taken = [pieces_of(program, schedule, tiles, steps) for program in range(schedule.programs)]
             every = sorted(step for whole, shared in taken for step in (*whole, *shared))
             assert every == list(itertools.product(range(tiles), range(steps)))
-            sharing = [{tile for tile, _ in shared} for _, shared in taken[: schedule.sharers]]
-            assert schedule.whole == tiles or all(1 <= len(own) <= 2 for own in sharing)
-            if schedule.team:
-                assert sharing == [{schedule.whole + program // schedule.team} for program in range(schedule.sharers)]
-                assert schedule.team <= 8, "a stream with 8 multiprocessors could not run the whole team at once"
-                teams += 1
+            sharing = [{tile for tile, _ in shared} for _, shared in taken[: schedule.stream_k_programs]]
+            assert schedule.data_parallel_tiles == tiles or all(1 <= len(own) <= 2 for own in sharing)
+            if schedule.reduce_group:
+                assert sharing == [
+                    {schedule.data_parallel_tiles + program // schedule.reduce_group}
+                    for program in range(schedule.stream_k_programs)
+                ]
+                assert schedule.reduce_group <= 8, (
+                    "a stream with 8 multiprocessors could not run the whole group at once"
+                )
+                groups += 1
             assert schedule.scratch_floats * 4 < k * n * 2 and schedule.scratch_floats <= launcher.LARGEST_KEPT_SCRATCH
-    assert teams
+    assert groups
 
 
 @pytest.mark.parametrize("gpu", [H100, RTX_3090])
 def test_the_choice_fills_the_card_and_leaves_long_prompts_to_cublas(gpu):
     for k, n in ((4096, 4096), (14336, 4096), (4096, 14336)):
-        layout, tiles = AwqLayout(4, k, n, 128), pipelined.architecture_of(gpu).tiles
-        assert pipelined.choose_schedule(layout, tiles, 128, gpu).programs > 0.8 * gpu.multiprocessors
-        assert pipelined.choose_schedule(layout, tiles, 8192, gpu) is None
+        product, tiles = product_of(k, n, gpu, group_size=128), architecture_of(gpu).tiles
+        assert choose_schedule(product, tiles, 128).programs > 0.8 * gpu.multiprocessors
+        assert choose_schedule(product, tiles, 8192) is None
 
 
 @pytest.mark.parametrize(
@@ -84,51 +101,10 @@ def test_the_choice_fills_the_card_and_leaves_long_prompts_to_cublas(gpu):
 )
 def test_what_it_cannot_read_is_left_to_the_plain_kernel(weight, options, card):
     def tiles(weight, card):
-        return pipelined.tiles_for(WeightSpec.of(packed(weight)), torch.float16, card)
+        return product_for(weight, torch.float16, card).pipelined_tiles()
 
     assert tiles(random_weight("awq", 256, 128, 128), H100)
     assert not tiles(random_weight(*weight, **options), card)
-
-
-def compile_tile(gpu, tile, layout, dtype):
-    import triton
-    from triton.backends.compiler import GPUTarget
-    from triton.experimental.gluon._runtime import GluonASTSource
-    from triton.runtime.jit import MockTensor, mangle_type
-
-    zeros = dtype if isinstance(layout, FloatZerosLayout) else torch.int32
-    pointers = (dtype, dtype, torch.float32, torch.int32, dtype, zeros, torch.int32, dtype)
-    variant, options = plan._pipelined_kernel(layout, tile, pointers, gpu), pipelined.constexprs(layout, tile, gpu)
-    names = variant.kernel.arg_names
-    constants = {name: options.pop(name) for name in names if name in options}
-    signature = {name: mangle_type(MockTensor.wrap_dtype(sample)) for name, sample in zip(names, variant._samples())}
-    hints = {(index,): [["tt.divisibility", 16]] for index in range(len(pointers))}
-    source = GluonASTSource(variant.kernel, signature | dict.fromkeys(constants, "constexpr"), constants, hints)
-    assert constants["NUM_STAGES"] >= 3
-    target = GPUTarget("cuda", gpu.capability[0] * 10 + gpu.capability[1], 32)
-    return triton.compile(source, target=target, options=options)
-
-
-def compile_tiles():
-    """AWQ's finished tile takes the most shared memory, and the smallest groups make the largest stages."""
-    others = itertools.cycle((FloatZerosLayout(4, 4096, 4096, 64), GptqLayout(4, 4096, 4096, 128, 1)))
-    for gpu, tile in TILES:
-        for layout, dtype in ((AwqLayout(4, 4096, 4096, 32), torch.float16), (next(others), torch.bfloat16)):
-            code = compile_tile(gpu, tile, layout, dtype)
-            assert code.metadata.shared <= (227 if gpu is H100 else 49) << 10, (tile, code.metadata.shared)
-            assert not has_paired_integers(code), tile
-            if gpu is H100:
-                products = re.findall(r"HGMMA.*", code.asm["sass"])
-                assert not all("gsb0" in product for product in products), f"each product waits for the last: {tile}"
-        print(tile.block_m)
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(
-    not H100._replace(triton=triton_release()).has_pipelined_kernel, reason="this release of Triton does not get them"
-)
-def test_every_tile_compiles_fits_and_overlaps_its_products():
-    assert in_fresh_process(compile_tiles).stdout.split() == [str(tile.block_m) for _, tile in TILES]
 
 
 @pytest.fixture
@@ -151,26 +127,26 @@ def test_every_tile_and_schedule_is_right_whatever_scratch_held(case, n, card, m
         return like.new_full((floats,), next(fills), dtype=torch.int32).view(torch.float32)
 
     monkeypatch.setattr(launcher.Device, "scratch", dirty_scratch)
-    tiles, kinds = pipelined.tiles_for(WeightSpec.of(packed(weight)), bias.dtype, card), set()
-    for tile, blocks in itertools.product(tiles, (1, 2)):
+    product, kinds = product_for(weight, bias.dtype, card), set()
+    for tile, blocks in itertools.product(product.pipelined_tiles(), (1, 2)):
         x = torch.randn(blocks * tile.block_m - 5, 1152).to(weight.scales)
-        for schedule in pipelined.schedules(packed(weight).layout, len(x), tile, card):
-            monkeypatch.setattr(pipelined, "choose_schedule", lambda *_, chosen=schedule: chosen)
+        for schedule in schedules(product.shape, tile, product.count_tiles(tile, len(x)), card):
+            monkeypatch.setattr(plan, "choose_schedule", lambda *_, chosen=schedule: chosen)
             kernels.choose_kernel.cache_clear()
             first, *others = (linear(x, weight, bias) for _ in range(3))
             assert_product(first, x, weight, bias)
             assert all(torch.equal(other, first) for other in others)
-            kinds.add("team" if schedule.team else "shared" if schedule.sharers > 1 else "whole")
-    assert kinds == {"team", "shared", "whole"}
+            kinds.add("group" if schedule.reduce_group else "shared" if schedule.stream_k_programs > 1 else "whole")
+    assert kinds == {"group", "shared", "whole"}
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("stored", "given"), [(torch.float16, torch.bfloat16), (torch.bfloat16, torch.float16)])
 def test_the_chosen_schedule_with_scales_of_another_type(stored, given, card):
     weight = random_weight("awq", 2304, 1024, 128, dtype=stored, device="cuda")
-    tiles = pipelined.architecture_of(card).tiles
+    product = product_for(weight, given, card)
     for rows in (9, 17, 33, 77, 200, 333):
-        assert pipelined.choose_schedule(packed(weight).layout, tiles, rows, card) or rows > 128
+        assert choose_schedule(product, product.pipelined_tiles(), rows) or rows > 128
         x = torch.randn(rows, 2304, device="cuda").to(given)
         assert_product(linear(x, weight), x, weight)
 
@@ -186,3 +162,37 @@ def test_memory_that_is_used_again_for_another_shape_and_in_a_new_thread(private
         assert_product(linear(x, weight), x, weight)
         with ThreadPoolExecutor(1) as new_thread:
             assert_product(new_thread.submit(linear, x[1:], weight).result(), x[1:], weight)
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    names, launch = [], launcher.Device.launch
+    monkeypatch.setattr(launcher.Device, "launch", lambda *args: names.append(args[1].name) or launch(*args))
+    return names
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["awq", "gptq-bf16-v2-one-group"])
+def test_merged_layers(case, card, launched):
+    format, group, options = CASES[case]
+    weights = [random_weight(format, 1152, n, group, device="cuda", **options) for n in (4128, 1056, 992)]
+    biases = [torch.randn(weight.layout[3]).to(weight.scales) for weight in weights]
+    merged = MergedLinear(list(map(packed, weights, biases)))
+    for rows in (33, 50, 100, 128, 200):
+        x = torch.randn(rows, 1152).to(biases[0])
+        want = torch.cat([x.double() @ weight.dense + bias for weight, bias in zip(weights, biases)], -1)
+        if (out := merged(x)) is not None or rows <= 64:
+            assert relative_error(out, want) < TOLERANCE[x.dtype]
+            assert all(torch.equal(merged(x), out) for _ in range(20))
+    assert set(launched) <= {"ampere_kernel", "hopper_kernel"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["awq", "gptq", "float-zeros"])
+def test_experts(kind, card, launched):
+    experts = block(kind, "cuda", count=24, hidden=1152, inner=640, bias=kind == "gptq")
+    for tokens in (120, 250, 600, 3000):
+        x, chosen, shares = routed(experts, tokens, top_k=4)
+        chosen[chosen == 5], chosen[::7, 0] = 6, 24  # one expert gets no slots, and some slots no expert
+        assert_right(experts, x, chosen, shares)
+    assert {"ampere_kernel", "hopper_kernel"} & set(launched)

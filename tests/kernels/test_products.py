@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from compat_patches.formats import PackedWeight
 from compat_patches.kernels.device import gpu_info
-from compat_patches.kernels.triton.matmul import heuristics, pipelined, plan
+from compat_patches.kernels.triton.matmul import heuristics, plan
+from compat_patches.kernels.triton.matmul.product import Product
 from compat_patches.kernels.triton.runtime import launcher
 from tests.oracle import TOLERANCE, assert_product, random_weight, relative_error
 
@@ -61,12 +62,12 @@ def inputs(rows, weight):
 def tiles_by_rows_alone(monkeypatch, fresh_kernels):
     """Layers as small as these would never get the wide tiles."""
 
-    def choose_launch(layout, tiles, rows, gpu):
-        tile = heuristics.choose_tile(tiles, rows, gpu)
-        return tile and (tile, 2 if rows > 32 and layout.in_features > tile.block_k else 1)
+    def choose_launch(product, tiles, rows):
+        tile = heuristics.choose_tile(tiles, rows, product.gpu)
+        return tile and (tile, 2 if rows > 32 and product.shape[0] > tile.block_k else 1)
 
     monkeypatch.setattr(plan, "choose_launch", choose_launch)
-    monkeypatch.setattr(pipelined, "tiles_for", lambda *layer: ())  # test_pipelined.py has that kernel
+    monkeypatch.setattr(Product, "pipelined_tiles", lambda product: ())  # test_pipelined.py has that kernel
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -104,7 +105,7 @@ def test_the_form_for_old_releases_and_cards(case, rows, device, monkeypatch, fr
 @pytest.mark.parametrize("format", ["awq", "gptq", "hqq"])
 def test_split_sums_are_right_and_repeatable_whatever_scratch_held(format, device, monkeypatch):
     if format == "hqq" and not gpu_info(torch.empty(1, device=device).device).has_tensor_cores(torch.float16):
-        pytest.skip("without tensor cores this format is expanded, and nothing is split")
+        pytest.skip("without tensor cores this format is dequantized, and nothing is split")
     weight = random_weight(format, 2176, 128, 128 if format != "hqq" else 64, device=device)
     x, bias = inputs(2, weight), torch.randn(128).to(weight.scales)
     sizes, results = [], []
@@ -157,6 +158,13 @@ def test_scales_and_input_may_differ_in_type(stored, given, back_end, device, ti
     for rows in (2, 40):
         x = torch.randn(rows, 128, device=device).to(given)
         assert_product(linear(x, weight), x, weight)
+
+
+@pytest.mark.parametrize("format", ["float-zeros", "hqq"])
+def test_float32_does_not_round_fractional_zeros_to_16_bits(format, back_end, device):
+    weight = random_weight(format, 128, 128, 64, dtype=torch.float32, device=device)
+    x = inputs(2, weight)
+    assert_product(linear(x, weight), x, weight)
 
 
 def test_bf16_beyond_the_range_of_fp16(back_end, device):

@@ -97,6 +97,7 @@ def test_two_graphs_replay_at_once_on_new_inputs(case):
 def test_capture_without_a_first_call(build):
     layer, weight = build("cuda")
     x = torch.randn(1, K, device="cuda").half()
+    x @ x.T  # a kernel that has never been checked leaves the product to cuBLAS, which cannot start in a capture
     graph, outs = captured(layer, x)
     graph.replay()
     assert_product(outs[-1], x, weight, layer.bias)

@@ -20,17 +20,23 @@ K, N, GROUP, ROWS = 1024, 128, 64, 3
 def awq_weight(device, monkeypatch):
     upstream("triton")
     from compat_patches.kernels.device import triton_release
-    from compat_patches.kernels.triton.matmul.tiles import Tiling
+    from compat_patches.kernels.triton.formats.tiling import Tiling
     from compat_patches.kernels.triton.runtime import compiled
 
     if triton_release() not in compiled._PRIVATE_LAUNCHERS:
         pytest.skip("with this Triton, the kernels use its public launcher")
     tiles = Tiling.tiles
     # Each takes seconds to compile.
-    monkeypatch.setattr(Tiling, "tiles", lambda *layer: (next(tile for tile in tiles(*layer) if not tile.is_gemv),))
+    monkeypatch.setattr(Tiling, "tiles", lambda *layer: (next(tile for tile in tiles(*layer) if tile.loop != "gemv"),))
     weight = packed(random_weight("awq", K, N, GROUP), torch.randn(N).half())
     tensors = {name: tensor.to(device) for name, tensor in weight.tensors.items()}
     return weight._replace(tensors=tensors, bias=weight.bias.to(device))
+
+
+def operands_of(weight):
+    """The last three are stand-ins."""
+    names = ("qweight", "scales", "zeros", "scales", "qweight", "qweight")
+    return {f"w{index}": weight.tensors[name] for index, name in enumerate(names)}
 
 
 def assert_launched(kernel, index, tensors, numbers):
@@ -51,7 +57,7 @@ def test_matmul_arguments_reach_the_driver(index, monkeypatch):
     x = torch.randn(ROWS, K).half().to(index)
     out = quantized_linear(x, weight)
 
-    weights = {**weight.tensors, "g_idx": weight.tensors["scales"], "bias": weight.bias}
+    weights = {**operands_of(weight), "bias": weight.bias}
     tensors = {"x": x, "out": out, "scratch": launcher._kept_scratch[index, 0], **weights}
     blocks, tiles, splits = launches[0].grid
     numbers = {"M": ROWS, "splits": splits, "has_bias": 1, "N": N, "K": K, "groups": K // GROUP, "period": 1}
@@ -67,7 +73,7 @@ def test_dequantize_arguments_reach_the_driver(index, monkeypatch):
     weight = awq_weight(index, monkeypatch)
     out = choose_kernel(WeightSpec.of(weight), torch.float16, "auto").kernel.dequantize(weight)
 
-    tensors = {"out": out, **weight.tensors, "g_idx": weight.tensors["scales"]}
+    tensors = {"out": out, **operands_of(weight)}
     assert_launched("dequantize_kernel", index, tensors, {"N": N, "K": K, "groups": K // GROUP, "period": 1})
 
 
@@ -84,7 +90,7 @@ def test_a_repeated_launch_follows_its_input_and_its_layer(monkeypatch):
         launches.clear()
         full_calls.clear()
         out = layer(x)
-        given = {"out": out, "qweight": layer.qweight, "scales": layer.scales, "bias": layer.bias}
+        given = {"out": out, "w0": layer.qweight, "w1": layer.scales, "bias": layer.bias}
         given |= {"x": x} if x.is_contiguous() else {}
         assert {name: launches[0].arguments[name] for name in given} == {k: t.data_ptr() for k, t in given.items()}
         assert (launches[0].arguments["M"], out.shape) == (len(x), (len(x), 1, N))

@@ -9,14 +9,12 @@ import torch
 
 from ..device import GpuInfo, gpu_info
 from ..interface import LinearKernel, Unavailable, WeightSpec
-from .matmul.tiles import tiling_of
 from .runtime import failures
 
 if TYPE_CHECKING:
     from .moe import Kinds, MoeKernel
 
 NOT_WANTED = "COMPAT_PATCHES_KERNELS asks for it"
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _failures: dict[tuple[WeightSpec, torch.dtype], str] = {}
 
 
@@ -24,10 +22,27 @@ def obstacle(spec: WeightSpec, dtype: torch.dtype, preference: str) -> str | Non
     gpu = NOT_WANTED if preference == "torch" else gpu_info(spec.device)
     if not isinstance(gpu, GpuInfo):
         return gpu
-    for needed in (dtype, spec.dtypes[1]):  # of the input and of the scales
-        if needed not in _FLOATS or (needed is torch.bfloat16 and not gpu.converts_bfloat16):
+    return _failures.get((spec, dtype)) or _obstacle_in_weight(spec, dtype, gpu)
+
+
+@functools.cache
+def _obstacle_in_weight(spec: WeightSpec, dtype: torch.dtype, gpu: GpuInfo) -> str | None:
+    for needed in (dtype, *spec.dtypes):
+        if needed is torch.float64 or (needed is torch.bfloat16 and not gpu.converts_bfloat16):
             return f"this release of Triton does not compute in {needed} on this GPU"
-    return _failures.get((spec, dtype)) or tiling_of(spec.layout).obstacle()
+    if dtype not in (torch.float16, torch.bfloat16, torch.float32):
+        return f"the Triton kernels take no input of {dtype}"
+    try:
+        with failures.building(spec.device):
+            from .formats import has_tiling, tiling_of
+    except Unavailable as reason:
+        return str(reason)
+    if not has_tiling(spec.layout):
+        return f"the Triton kernels do not read the format {spec.layout.name}"
+    tiling = tiling_of(spec.layout)
+    if dtype is torch.float32 and not tiling.is_exact_in_float16:
+        return f"the Triton kernels would round the weights of the format {spec.layout.name} to 16 bits"
+    return tiling.obstacle()
 
 
 def linear_kernel(spec: WeightSpec, dtype: torch.dtype) -> LinearKernel:
@@ -40,6 +55,7 @@ def linear_kernel(spec: WeightSpec, dtype: torch.dtype) -> LinearKernel:
 
 
 def _linear_kernel(spec: WeightSpec, dtype: torch.dtype) -> LinearKernel:
+    from .formats import tiling_of
     from .matmul.linear import PaddedKernel, TritonKernel
     from .matmul.sorted_rows import SortedKernel
 
@@ -51,19 +67,23 @@ def _linear_kernel(spec: WeightSpec, dtype: torch.dtype) -> LinearKernel:
     return PaddedKernel(padded, TritonKernel(spec._replace(layout=padded), dtype))
 
 
-@functools.cache
 def moe_kernel(gate_up: Kinds, down: Kinds, experts: int, dtype: torch.dtype) -> MoeKernel | str:
-    """The kernel, or why it cannot be built."""
-    gpu, specs = gpu_info(down[0][0].device), [parts[0] for parts in (*gate_up, *down)]
-    assert isinstance(gpu, GpuInfo), gpu
-    is_irregular = any(spec.act_order or not tiling_of(spec.layout).usable_tiles(False, gpu, dtype) for spec in specs)
-    if is_irregular and not gpu.has_tensor_cores(dtype):
-        return "without tensor cores, the grouped kernel takes no act-order and no group of fewer than 32 inputs"
+    """The kernel, or why it cannot run."""
     try:
-        with failures.building(specs[0].device):
+        return _moe_kernel(gate_up, down, experts, dtype)
+    except failures.Unchecked as reason:
+        return str(reason)
+
+
+@functools.cache
+def _moe_kernel(gate_up: Kinds, down: Kinds, experts: int, dtype: torch.dtype) -> MoeKernel | str:
+    try:
+        with failures.building(down[0][0].device):
             from .moe import MoeKernel
 
             return MoeKernel(gate_up, down, experts, dtype)
+    except failures.Unchecked:
+        raise  # so that it is not remembered
     except Unavailable as reason:
         return str(reason)
 

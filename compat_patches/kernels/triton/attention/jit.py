@@ -17,10 +17,9 @@ One launch both APPENDS and ATTENDS if TOKENS is 1. More tokens must see each ot
 import triton
 import triton.language as tl
 
-from ..language.half2 import INTERPRETED
 from ..language.hopper import pdl_hand_over, prefetch
 from ..language.split_k import is_last_to_arrive, peek_counter, tile_counter
-from ..language.tile_ops import address_in_table
+from ..language.tile_ops import INTERPRETED, address_in_table
 
 MASKED_SCORE = tl.constexpr(-1e30)  # unlike -inf, it may be subtracted from itself
 HEADER, PER_SEQUENCE = tl.constexpr(5), tl.constexpr(3)  # numbers in the table

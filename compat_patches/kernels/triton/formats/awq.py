@@ -1,89 +1,83 @@
-"""Unpacks a tile of AWQ's GEMM layout: each int32 holds eight columns of one k."""
+"""AWQ's GEMM layout. Its zero points are packed as its codes are."""
+
+from __future__ import annotations
+
+from typing import Any
 
 import triton
 import triton.language as tl
 
-from ..language.half2 import from_halves, pair_up, pick_bytes, subtract_zeros
-from ..language.tile_ops import below, load_few, repeat_rows, words_in
-from .scales import group_of, load_scales
+from ....formats import AwqLayout, Layout
+from ..language.gluon import gl, gluon_jit
+from ..language.tile_ops import below, load_few, words_in
+from .integers import IntegerTiling, decode, side_words
+from .scales import float_pairs, group_of, load_scales, runs_from
+from .tiles import Tile
+from .tiling import GluonDecoding
+from .values import float_bias, subtract_zeros
+from .words.along_n import (
+    NIBBLES_ALONG_N,
+    gemv_along_n,
+    nibble_pairs,
+    pairs_along_n,
+    shift_of,
+    staged_along_n,
+    unit_along_n,
+)
 
 
 @triton.jit
-def awq_shift(place: tl.tensor) -> tl.tensor:
-    """The bit at which the code of a word's column, from 0 to 7, starts."""
-    return place % 2 * 16 + place // 2 * 4
+def unpack(
+    qweight: tl.tensor, scales: tl.tensor, zeros: tl.tensor, w3: tl.tensor, w4: tl.tensor, w5: tl.tensor,
+    tile: tl.tensor, start: tl.tensor, N: tl.tensor, K: tl.tensor, groups: tl.tensor, period: tl.tensor,
+    META: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    WORDS: tl.constexpr = META.value.BLOCK_N // 8
+    codes = pairs_along_n(qweight, tile, start, N, K, META)
+    run, live = runs_from(start, K, META)
+    group, stride = group_of(run, META.value.GROUP_SIZE), words_in(N, META.value.N_ALIGN, 4)
+    word = tile * WORDS + tl.arange(0, WORDS)[None, :]
+    mask = live[:, None] & below(word, stride, META.value.WHOLE_N)
+    zero_words = load_few(zeros + group[:, None] * stride + word, mask, META.value.THREADS)
+    zero, unit = nibble_pairs(tl.trans(zero_words), META)
+    scale = load_scales(scales, group, live, tile, N, META)
+    return subtract_zeros(codes, zero, unit, 4, META.value.DTYPE), scale
 
 
 @triton.jit
-def nibble_pairs(words: tl.tensor, PAIRS: tl.constexpr, DTYPE: tl.constexpr) -> "tuple[tl.tensor, tl.tensor]":
-    """From [a, b] words, the pairs of their 8a columns, and the `unit` that `subtract_zeros` needs."""
-    column = tl.arange(0, words.shape[0] * 8)[:, None]
-    nibble = column % 2 * 4 + column % 8 // 2
-    even, odd = pair_up(repeat_rows(words, 8), PAIRS)
-    # The low half gets the byte of the even k that holds this column's nibble, and the high half that of the odd k.
-    pairs = pick_bytes(even, odd, 0x4400 + nibble // 2 * 0x1111)
-    unit = tl.full(column.shape, 0x00010001, tl.int32)  # bit 0 of each half
-    if DTYPE == tl.float16:
-        unit <<= nibble % 2 * 4
-    else:
-        pairs >>= nibble % 2 * 4
-    return pairs, unit
-
-
-@triton.jit
-def codes_from_words(
-    qweight: tl.tensor, stride: tl.tensor, tile: tl.tensor, start: tl.tensor, K: tl.tensor, WHOLE_N: tl.constexpr,
-    WHOLE_K: tl.constexpr, WORDS: tl.constexpr, BLOCK_K: tl.constexpr, DTYPE: tl.constexpr, STAGED: tl.constexpr,
+def zero_points(
+    zeros: tl.tensor, group: tl.tensor, column: tl.tensor, live: tl.tensor, N: tl.tensor, META: tl.constexpr
 ) -> tl.tensor:
-    word, k = tile * WORDS + tl.arange(0, WORDS), tl.arange(0, BLOCK_K)
-    if STAGED:  # staging rows in the order 0 4 1 5 2 6 3 7 halves the bank conflicts of reading them
-        k = k // 8 * 8 + k % 2 * 4 + k % 8 // 2
-    k += start
-    mask = below(word, stride, WHOLE_N)[:, None] & below(k, K, WHOLE_K)[None, :]
-    words = tl.load(qweight + k[None, :] * stride + word[:, None], mask=mask, other=0)
-    if STAGED:
-        words = tl.reshape(tl.permute(tl.reshape(words, (WORDS, BLOCK_K // 8, 4, 2)), (0, 1, 3, 2)), (WORDS, BLOCK_K))
-    codes, _unit = nibble_pairs(words, BLOCK_K // 2, DTYPE)
-    return codes
+    words = tl.load(zeros + group * words_in(N, META.value.N_ALIGN, 4) + column // 8, mask=live)
+    return words >> shift_of(column % 8) & 15
 
 
-@triton.jit
-def codes_from_halves(
-    qweight: tl.tensor, stride: tl.tensor, tile: tl.tensor, start: tl.tensor, K: tl.tensor, WHOLE_N: tl.constexpr,
-    WHOLE_K: tl.constexpr, WORDS: tl.constexpr, BLOCK_K: tl.constexpr, DTYPE: tl.constexpr,
-) -> tl.tensor:
-    """The same codes, for threads that each hold half a word: its even columns, or its odd ones.
-
-    One transposing read of shared memory then pairs up the k. Staging in strips of 32 bytes halves its bank conflicts.
-    """
-    half = tile * 2 * WORDS + tl.arange(0, WORDS // 8)[:, None, None] * 16 + tl.arange(0, 16)[None, None, :]
-    k = start + tl.arange(0, BLOCK_K)[None, :, None]
-    mask = below(half, 2 * stride, WHOLE_N) & below(k, K, WHOLE_K)
-    halves = tl.load(qweight.to(tl.pointer_type(tl.int16)) + k * 2 * stride + half, mask=mask, other=0)
-    pairs = from_halves(tl.reshape(tl.permute(halves, (0, 2, 1)), (2 * WORDS, BLOCK_K)))
-    pairs = tl.broadcast_to(tl.reshape(pairs, (WORDS, 1, 2, BLOCK_K // 2)), (WORDS, 4, 2, BLOCK_K // 2))
-    nibble = tl.arange(0, 8 * WORDS)[:, None] // 2 % 4
-    return tl.reshape(pairs, (8 * WORDS, BLOCK_K // 2)) >> (nibble // 2 * 8 if DTYPE == tl.float16 else nibble * 4)
+@gluon_jit
+def read_group(words: gl.tuple, weight: gl.tuple, column: gl.tensor, group: gl.tensor, META: gl.constexpr) -> gl.tuple:
+    scale_words, zero_words = words
+    _qweight, scales = weight[:2]
+    unit = unit_along_n(META)
+    zero = (zero_words >> shift_of(column % 8) & 15) * unit + float_bias(unit, META.DTYPE)
+    return float_pairs(scale_words, column, scales.dtype.element_ty, META.DTYPE), zero, unit
 
 
-@triton.jit
-def unpack_awq(
-    qweight: tl.tensor, scales: tl.tensor, zeros: tl.tensor, tile: tl.tensor, start: tl.tensor, N: tl.tensor,
-    K: tl.tensor, GROUP_SIZE: tl.constexpr, SPAN: tl.constexpr, N_ALIGN: tl.constexpr, K_ALIGN: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, DTYPE: tl.constexpr, THREADS: tl.constexpr, STRIDE: tl.constexpr,
-) -> "tuple[tl.tensor, tl.tensor]":
-    WORDS: tl.constexpr = BLOCK_N // 8
-    WHOLE_N: tl.constexpr = N_ALIGN >= BLOCK_N
-    WHOLE_K: tl.constexpr = K_ALIGN >= BLOCK_K
-    stride = words_in(N, N_ALIGN, 4)
-    if STRIDE == 2:
-        codes = codes_from_halves(qweight, stride, tile, start, K, WHOLE_N, WHOLE_K, WORDS, BLOCK_K, DTYPE)
-    else:
-        codes = codes_from_words(qweight, stride, tile, start, K, WHOLE_N, WHOLE_K, WORDS, BLOCK_K, DTYPE, THREADS > 0)
+class AwqTiling(IntegerTiling):
+    unpack, gemv, staged = unpack, gemv_along_n, staged_along_n
+    pipelined = GluonDecoding(NIBBLES_ALONG_N, (1, 1), side_words, read_group, decode)
+    most_plain_rows = most_plain_grouped_rows = 16
+    narrow_adjacent = 8
 
-    run, word = start + tl.arange(0, BLOCK_K // SPAN) * SPAN, tile * WORDS + tl.arange(0, WORDS)[None, :]
-    group, live = group_of(run, GROUP_SIZE), below(run, K, WHOLE_K)
-    zero_words = load_few(zeros + group[:, None] * stride + word, live[:, None] & below(word, stride, WHOLE_N), THREADS)
-    zero, unit = nibble_pairs(tl.trans(zero_words), BLOCK_K // 2, DTYPE)
-    scale = load_scales(scales, group, live, tile, N, N_ALIGN, BLOCK_N, THREADS, STRIDE)
-    return subtract_zeros(codes, zero, unit, 4, DTYPE), scale
+    @classmethod
+    def examples(cls) -> list[tuple[Layout, bool]]:
+        return [(AwqLayout(4, 4096, 4096, group_size), False) for group_size in (128, 32)]
+
+    def constants(self) -> dict[str, Any]:
+        return {**super().constants(), "zero_points": zero_points}
+
+    def column_stride(self, tile: Tile) -> int:
+        """In a wide tile a thread's share of a word is one half, which holds every other column."""
+        return 2 if tile.adjacent > 1 and tile.warps >= 4 else 1
+
+    def gemv_tiles(self) -> tuple[Tile, ...]:
+        # Triton 3.2 would take 96, which leaves room for five programs instead of seven.
+        return tuple(tile._replace(registers=72) for tile in super().gemv_tiles())

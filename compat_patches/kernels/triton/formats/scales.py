@@ -1,9 +1,12 @@
-"""Scales of the formats whose groups run along K: AWQ and GPTQ."""
+"""Floats with a row for each group of inputs and a column for each output: scales, or zero points that are floats."""
+
+from __future__ import annotations
 
 import triton
 import triton.language as tl
 
-from ..language.half2 import low_half, to_floats
+from ..language.gluon import gl, gluon_jit
+from ..language.half2 import low_half, pick_bytes, to_floats
 from ..language.tile_ops import below, load_few, repeat_columns, words_in
 
 
@@ -18,28 +21,42 @@ def group_of(k: tl.tensor, GROUP_SIZE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_groups(g_idx: tl.tensor, live: tl.tensor, groups: tl.tensor) -> tl.tensor:
-    """The host checks the range when it can; the clamp keeps reads inside the tensors when it cannot."""
-    group = tl.load(g_idx, mask=live, other=0).to(tl.int32).to(tl.uint32, bitcast=True)
-    return tl.minimum(group, (groups - 1).to(tl.uint32)).to(tl.int32, bitcast=True)
+def runs_from(start: tl.tensor, K: tl.tensor, META: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The first k of each of a tile's runs, and whether it exists."""
+    run = start + tl.arange(0, META.value.BLOCK_K // META.value.SPAN) * META.value.SPAN
+    return run, below(run, K, META.value.WHOLE_K)
 
 
 @triton.jit
 def load_scales(
-    scales: tl.tensor, group: tl.tensor, live: tl.tensor, tile: tl.tensor, N: tl.tensor,
-    N_ALIGN: tl.constexpr, BLOCK_N: tl.constexpr, THREADS: tl.constexpr, STRIDE: tl.constexpr,
+    scales: tl.tensor, group: tl.tensor, live: tl.tensor, tile: tl.tensor, N: tl.tensor, META: tl.constexpr
 ) -> tl.tensor:
     """[BLOCK_N, groups] scales. Read as int32: Triton prefetches nothing narrower per thread."""
     DTYPE: tl.constexpr = scales.dtype.element_ty
     BITS: tl.constexpr = scales.dtype.element_ty.primitive_bitwidth
-    word = tile * (BLOCK_N * BITS // 32) + tl.arange(0, BLOCK_N * BITS // 32)
-    stride = words_in(N, N_ALIGN, BITS)
+    WORDS: tl.constexpr = META.value.BLOCK_N * BITS // 32
+    word, stride = tile * WORDS + tl.arange(0, WORDS), words_in(N, META.value.N_ALIGN, BITS)
     pointers = scales.to(tl.pointer_type(tl.int32)) + group[:, None] * stride + word[None, :]
-    words = load_few(pointers, live[:, None] & below(word, stride, N_ALIGN >= BLOCK_N)[None, :], THREADS)
+    words = load_few(pointers, live[:, None] & below(word, stride, META.value.WHOLE_N)[None, :], META.value.THREADS)
     if BITS == 32:
         values = words.to(tl.float32, bitcast=True)
-    elif STRIDE == 1:
+    elif META.value.STRIDE == 1:
         values = to_floats(words, DTYPE)
     else:  # the halves of a word belong to different threads
-        values = low_half(repeat_columns(words, 2) >> tl.arange(0, BLOCK_N)[None, :] % 2 * 16, DTYPE)
+        values = low_half(repeat_columns(words, 2) >> tl.arange(0, META.value.BLOCK_N)[None, :] % 2 * 16, DTYPE)
     return tl.trans(values)
+
+
+@gluon_jit
+def side_words_in_rows(tensor: gl.tensor, column: gl.tensor, N: gl.tensor, PER_WORD: gl.constexpr) -> gl.tuple:
+    """For a tensor with a row for each group, in which a word holds PER_WORD columns."""
+    return tensor.to(gl.pointer_type(gl.int32)) + column // PER_WORD, N // PER_WORD
+
+
+@gluon_jit
+def float_pairs(words: gl.tensor, column: gl.tensor, STORED: gl.constexpr, DTYPE: gl.constexpr) -> gl.tensor:
+    """From its side word, the column's 16-bit float in both halves of a pair."""
+    pairs = pick_bytes(words, words, 0x1010 + column % 2 * 0x2222)
+    if STORED != DTYPE:
+        pairs = low_half(pairs, STORED).to(gl.float32).to(DTYPE).to(gl.uint16, bitcast=True).to(gl.int32) * 0x10001
+    return pairs

@@ -5,14 +5,10 @@ next k. That is how a tensor core wants its operand, so every instruction here s
 and the result needs no shuffle. The interpreter cannot run PTX, so each has a second, plain form.
 """
 
-import os
-
 import triton
 import triton.language as tl
 
-from .tile_ops import even_and_odd_columns, repeat_columns
-
-INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")
+from .tile_ops import INTERPRETED, even_and_odd_columns, repeat_columns
 
 
 @triton.jit
@@ -61,6 +57,16 @@ def to_floats(pairs: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """[a, b] pairs as [a, 2b] floats."""
     halves = tl.join(low_half(pairs, DTYPE), low_half(pairs >> 16, DTYPE))
     return tl.reshape(halves, (pairs.shape[0], pairs.shape[1] * 2))
+
+
+@triton.jit
+def from_float16(pairs: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Pairs of float16 as pairs of DTYPE. A detour through `to_floats` would go through shared memory."""
+    if DTYPE != tl.float16:
+        low = low_half(pairs, tl.float16).to(tl.float32).to(tl.bfloat16).to(tl.uint16, bitcast=True)
+        high = low_half(pairs >> 16, tl.float16).to(tl.float32).to(tl.bfloat16).to(tl.uint16, bitcast=True)
+        pairs = low.to(tl.int32) | high.to(tl.int32) << 16
+    return pairs
 
 
 @triton.jit
@@ -120,50 +126,5 @@ def multiply(a: tl.tensor, b: tl.tensor, after: tl.tensor, DTYPE: tl.constexpr) 
         result = tl.inline_asm_elementwise(
             "{.reg .b32 z; mov.b32 z, 0x80008000; fma.rn.bf16x2 $0, $1, $2, z;}",
             "=r,r,r,r", [a, b, after], tl.int32, True, 1,
-        )
-    return result
-
-
-@triton.jit
-def subtract_zeros(
-    codes: tl.tensor, zeros: tl.tensor, unit: tl.tensor, BITS: tl.constexpr, DTYPE: tl.constexpr
-) -> tl.tensor:
-    """Pairs of `code - zero` as floats, exactly, with no integer-to-float conversion.
-
-    Set into the low mantissa bits of 1024 (fp16) or 128 (bf16), a code reads as that number plus
-    itself. The zero gets the same treatment, and the bias cancels. `unit` marks the lowest bit of
-    the field in each half; other bits may hold anything. In fp16 a field may start at bit 4, where
-    the bias is 64, which saves a shift. `zeros` may have one pair for each run of k.
-
-        fp16 0x6400 | code:  0 11001 000000cccc = 1024 + code
-        fp16 0x5400 | code:  0 10101 00cccc0000 =   64 + code
-        bf16 0x4300 | code:  0 10000110 000cccc =  128 + code
-    """
-    mask = unit * (2**BITS - 1)
-    bias = (0x64006400 if DTYPE == tl.float16 else 0x43004300) - (unit & 0x00100010) * 0x100
-    zeros = repeat_columns(mask_and_set(zeros, mask, bias), codes.shape[1] // zeros.shape[1])
-    return subtract(mask_and_set(codes, mask, bias), zeros, DTYPE)
-
-
-FRACTION = tl.constexpr(2.0**-9)  # of `code - zero`, which `subtract_float_zeros` gives
-
-
-@triton.jit
-def subtract_float_zeros(codes: tl.tensor, zeros: tl.tensor) -> tl.tensor:
-    """fp16 pairs of (code - zero) * FRACTION, as fast as `subtract_zeros`, whose bias would round a fractional zero.
-
-    The low half has its code at bit 0, and the high half at bit 4. Masked, they read as the subnormal numbers
-    code * 2**-24 and code * 2**-20. One multiply-add scales them by 2**15 and 2**11, and takes the zero off.
-    """
-    codes &= 0x00F0000F
-    zeros = from_floats((zeros.to(tl.float32) * -FRACTION).to(tl.float16), codes.shape[1])
-    if INTERPRETED:
-        factor = tl.where(tl.arange(0, 2 * codes.shape[1])[None, :] % 2 == 0, 2.0**15, 2.0**11)
-        exact = to_floats(codes, tl.float16).to(tl.float32) * factor + to_floats(zeros, tl.float16).to(tl.float32)
-        result = from_floats(exact.to(tl.float16), codes.shape[1])
-    else:
-        result = tl.inline_asm_elementwise(
-            "{.reg .b32 f; mov.b32 f, 0x68007800; fma.rn.f16x2 $0, $1, f, $2;}",
-            "=r,r,r", [codes, zeros], tl.int32, True, 1,
         )
     return result

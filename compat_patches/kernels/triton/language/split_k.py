@@ -8,7 +8,7 @@ So scratch memory needs no clearing: any uninitialised buffer will do, which kee
 import triton
 import triton.language as tl
 
-from .half2 import INTERPRETED
+from .tile_ops import INTERPRETED
 
 # The upper 56 bits of a counter in use. Half of it is a signalling NaN, which no sum produces.
 IN_USE = tl.constexpr(0x7FA5C3E1_9D274B00)

@@ -1,7 +1,11 @@
 """Small operations on tiles that Triton's language lacks."""
 
+import os
+
 import triton
 import triton.language as tl
+
+INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")
 
 
 @triton.jit
@@ -22,6 +26,13 @@ def repeat_columns(tile: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
 def even_and_odd_columns(tile: tl.tensor) -> "tuple[tl.tensor, tl.tensor]":
     even, odd = tl.split(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 2, 2)))
     return even, odd
+
+
+@triton.jit
+def dot(weights: tl.tensor, inputs: tl.tensor, total: tl.tensor) -> tl.tensor:
+    if INTERPRETED:  # its bf16 dot is silently wrong
+        weights, inputs = weights.to(tl.float32), inputs.to(tl.float32)
+    return tl.dot(weights, inputs, total)
 
 
 @triton.jit

@@ -9,38 +9,29 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ....formats import Layout, PackedWeight
-from ....formats.bit_fields import ceil_div
-from ...interface import CachedDequantize, CachedLaunch, LinearKernel, Unavailable, WeightSpec, operands
+from ...interface import CachedDequantize, CachedLaunch, LinearKernel, Unavailable, WeightSpec
 from ...reference import expand_and_multiply
-from ..runtime import failures
-from ..runtime.compiled import CompiledKernel
-from ..runtime.launcher import LARGEST_KEPT_SCRATCH, allocator, device_for
+from ..formats.tiles import DEQUANTIZE_TILE
+from ..runtime.launcher import LARGEST_KEPT_SCRATCH, allocator
 from ..runtime.memory import is_readable, readable
-from . import constexprs, pipelined
-from .jit.dequantize import dequantize_kernel
-from .plan import Launch, Plan, Weights
-from .tiles import DEQUANTIZE_TILE, tiling_of
+from .operands import kernel_operands
+from .plan import Plan
+from .product import Launch, Weights
 
 
 class TritonKernel(LinearKernel):
-    """Compiles all that any number of rows could need at once, so that a new prompt length never stalls a model."""
+    """Loads all that any number of rows could need at once, so that a new prompt length never stalls a model."""
 
     def __init__(self, spec: WeightSpec, dtype: torch.dtype) -> None:
-        self._spec, self._dtype, self._tiling = spec, dtype, tiling_of(spec.layout)
-        self._device = device_for(spec.device)
-        constants = constexprs.for_dequantize(self._tiling, spec.act_order, self._device.gpu)
-        self._dequantize = CompiledKernel(dequantize_kernel, (dtype, *spec.dtypes[:4]), constants)
-        try:
-            with failures.building(spec.device, "the pipelined kernels"):
-                self._plan = self._loaded_plan(may_pipeline=True)
-        except Unavailable:
-            if not pipelined.tiles_for(spec, dtype, self._device.gpu):
-                raise
-            self._plan = self._loaded_plan(may_pipeline=False)
-        (k, n), tiling = spec.layout.shape, self._tiling
-        self._dense_shape = (n, k) if tiling.expands_transposed else (k, n)
-        self._dense_grid = (tiling.column_tiles(DEQUANTIZE_TILE), ceil_div(k, DEQUANTIZE_TILE.block_k), 1)
-        self._dense_sizes = (n, k, spec.layout.groups, tiling.period)
+        self._spec, self._dtype, self._plan = spec, dtype, Plan((spec,), dtype, Weights.ONE)
+        self._device, product = self._plan.device, self._plan.product
+        self._dequantize = self._device.shared(product.variant(DEQUANTIZE_TILE))
+        self._dense_launch, self._is_transposed = product.dequantize_launch(), not product.tiling.is_k_major
+        self._dense_shape = spec.layout.shape[::-1] if self._is_transposed else spec.layout.shape
+        variants = [self._dequantize, *self._plan.usual_variants()]
+        self._device.try_load(variants)
+        if all(variant.failure for variant in variants):
+            raise Unavailable(str(self._dequantize.failure))
 
     def matmul(self, x: Tensor, weight: PackedWeight, keep_scratch: bool = True) -> Tensor:
         launch = self._launch_for(x)
@@ -53,20 +44,22 @@ class TritonKernel(LinearKernel):
         return out
 
     def dequantize(self, weight: PackedWeight) -> Tensor:
-        dense = weight.codes.new_empty(self._dense_shape, dtype=self._dtype)
-        tensors = (dense, *map(readable, operands(weight, self._spec.act_order)[:4]))
-        self._device.launch(self._dequantize, self._dense_grid, tensors, self._dense_sizes)
-        return dense.T if self._tiling.expands_transposed else dense
+        if not self._device.can_launch(self._dequantize):
+            return weight.dequantize(self._dtype)
+        tensors, launch = self._operands(weight)[:-1], self._dense_launch
+        dense = tensors[0].new_empty(self._dense_shape, dtype=self._dtype)
+        self._device.launch(self._dequantize, launch.grid, (dense, *tensors), launch.numbers)
+        return dense.T if self._is_transposed else dense
 
     def cached_dequantize(self, weight: PackedWeight) -> CachedDequantize | None:
         """It is tied to the current stream, and refuses another."""
-        tensors, device = operands(weight, self._spec.act_order)[:4], self._device
+        tensors, device = kernel_operands(weight, self._spec.act_order)[:-1], self._device
         index, stream_of, is_current = device.index, device.stream_of, device.is_current
-        stream, codes = stream_of(index), weight.codes.data_ptr()
-        run = self._dequantize.bound(self._dense_grid, stream, tensors[1:], self._dense_sizes)
+        stream, codes = stream_of(index), tensors[0].data_ptr()
+        run = self._dequantize.bound(self._dense_launch.grid, stream, tensors[1:], self._dense_launch.numbers)
         if run is None or not all(map(is_readable, tensors)):
             return None
-        new_dense, is_transposed = allocator(self._dense_shape, self._dtype), self._tiling.expands_transposed
+        new_dense, is_transposed = allocator(self._dense_shape, self._dtype), self._is_transposed
 
         def dequantize() -> Tensor | None:
             if not is_current() or stream_of(index) != stream:
@@ -79,7 +72,7 @@ class TritonKernel(LinearKernel):
 
     def cached_launch(self, like: Tensor, weight: PackedWeight) -> CachedLaunch | None:
         """It is tied to the current stream and its scratch memory, so it refuses another stream and a capture."""
-        launch, tensors, device = self._launch_for(like), operands(weight, self._spec.act_order), self._device
+        launch, tensors, device = self._launch_for(like), kernel_operands(weight, self._spec.act_order), self._device
         index, stream_of, is_current = device.index, device.stream_of, device.is_current
         stream, is_capturing = stream_of(index), torch.cuda.is_current_stream_capturing
         if launch is None:
@@ -89,7 +82,7 @@ class TritonKernel(LinearKernel):
         if not is_current() or (stream and is_capturing()):
             return None
         scratch = device.scratch(like, launch.scratch_floats)
-        run = launch.kernel.bound(launch.grid, stream, (scratch, *tensors), launch.numbers)
+        run = self._plan.variants[launch.tile].bound(launch.grid, stream, (scratch, *tensors), launch.numbers)
         if run is None:
             return None
         new_output = allocator((*like.shape[:-1], self._plan.width), like.dtype)
@@ -106,13 +99,8 @@ class TritonKernel(LinearKernel):
 
         return matmul
 
-    def _loaded_plan(self, may_pipeline: bool) -> Plan:
-        plan = Plan((self._spec,), self._dtype, Weights.ONE, may_pipeline)
-        self._device.load([self._dequantize, *plan.kernels])
-        return plan
-
     def _cached_product(self, like: Tensor, weight: PackedWeight) -> CachedLaunch | None:
-        """Expands the weight and calls cuBLAS. That reads a bias from its tensor, which a launch may not keep alive."""
+        """Dequantizes and calls cuBLAS. That reads a bias from its tensor, which a launch may not keep alive."""
         is_plain = self._fits(like) and like.numel() and not self._spec.has_bias
         if not is_plain or (dequantize := self.cached_dequantize(weight)) is None:
             return None
@@ -141,7 +129,7 @@ class TritonKernel(LinearKernel):
         return x.shape[-1:] == (spec.layout.in_features,) and x.device == spec.device and x.dtype == self._dtype
 
     def _operands(self, weight: PackedWeight) -> tuple[Tensor, ...]:
-        return tuple(map(readable, operands(weight, self._spec.act_order)))
+        return kernel_operands(weight, self._spec.act_order, readable)
 
 
 class PaddedKernel(LinearKernel):

@@ -11,7 +11,8 @@ from ....formats import PackedWeight, SortedGptqLayout
 from ....formats.sorted_gptq import without_order
 from ..ops.gather import gather_for
 from ..runtime.memory import readable
-from .plan import Weights, plan_for
+from .plan import plan_for
+from .product import Weights
 from .weight_table import NotGroupable, weight_table
 
 
@@ -34,8 +35,8 @@ class MergedLinear:
             return None
         if self._order is not None:
             x = gather_for(x.shape[-1], x.dtype, x.device)(x, self._order)
-        out, views = x.new_empty((*x.shape[:-1], plan.width)), self._table.views
-        plan.run(launch, readable(x), out, (*views, self._table.entries, views[0]))  # there is no routing to read
+        out = x.new_empty((*x.shape[:-1], plan.width))
+        plan.run(launch, readable(x), out, self._table.arguments(launch.tile))
         return out
 
 

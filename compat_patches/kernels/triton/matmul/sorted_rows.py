@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -10,14 +12,16 @@ from ....formats.sorted_gptq import without_order
 from ...interface import CachedLaunch, LinearKernel, WeightSpec
 from ..ops.gather import gather_for
 from ..runtime.launcher import device_for
-from .pipelined import most_plain_rows
+from .product import Product, Weights
 
 
 class SortedKernel(LinearKernel):
     """`kernel` is the one for the same layout without act-order."""
 
     def __init__(self, spec: WeightSpec, dtype: torch.dtype, kernel: LinearKernel) -> None:
-        plain_rows = most_plain_rows(spec._replace(layout=spec.layout.original()), dtype, device_for(spec.device).gpu)
+        plain = spec._replace(layout=spec.layout.original())
+        product = Product((plain,), dtype, Weights.ONE, device_for(spec.device).gpu)
+        plain_rows = product.most_plain_rows if product.pipelined_tiles() else math.inf
         self._gather, self._kernel = gather_for(spec.layout.in_features, dtype, spec.device, plain_rows), kernel
 
     def matmul(self, x: Tensor, weight: PackedWeight, keep_scratch: bool = True) -> Tensor:

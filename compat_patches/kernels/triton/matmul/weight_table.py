@@ -1,7 +1,8 @@
-"""Where the packed tensors of several weights are, as a table that the grouped kernel reads on the GPU."""
+"""Where the packed tensors of several weights are, as a table that the kernels read on the GPU. See jit/table.py."""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,12 +10,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ....formats import INPUTS, PackedWeight
-from ...interface import WeightSpec, operands
+from ....formats import Layout, PackedWeight
+from ....formats.layout import Tensors
+from ...device import GpuInfo, gpu_info
+from ...interface import Unavailable, WeightSpec, operands
+from ..runtime import failures
 from ..runtime.memory import is_readable
-from .tiles import tiling_of
-
-_GAP = [0] * 5  # no tensor is at a distance of 0 from the table
+from .operands import kernel_dtypes, scalar_operands
+from .schedules import PipelinedTile
 
 
 class NotGroupable(Exception):
@@ -28,6 +31,11 @@ class WeightTable(NamedTuple):
     experts: int
     entries: Tensor
     views: tuple[Tensor, ...]  # of the entries, under the dtype of each operand
+    any_int32: Tensor  # for a routing that is not read
+
+    def arguments(self, tile: object) -> tuple[Tensor, ...]:
+        """A kernel's tensors after its scratch memory, where there are no experts."""
+        return self.views if isinstance(tile, PipelinedTile) else (*self.views, self.entries, self.any_int32)
 
 
 def weight_table(parts: Sequence[Sequence[PackedWeight]]) -> WeightTable:
@@ -38,6 +46,19 @@ def weight_table(parts: Sequence[Sequence[PackedWeight]]) -> WeightTable:
     return table
 
 
+def stacked_table(layout: Layout, tensors: Tensors, bias: Tensor | None = None) -> WeightTable:
+    """For experts whose tensors are stacked along a first dimension. A tensor that lacks it serves them all."""
+    specs, count = layout.tensor_specs(), len(next(iter(tensors.values())))
+    stacked = {name: t if t.dim() > len(specs[name].shape) else [t] * count for name, t in tensors.items()}
+    experts = [
+        PackedWeight(
+            layout, {name: each[expert] for name, each in stacked.items()}, None if bias is None else bias[expert]
+        )
+        for expert in range(count)
+    ]
+    return weight_table([experts])
+
+
 def weight_tables(parts: Sequence[Sequence[PackedWeight]]) -> tuple[WeightTable, ...]:
     """From [parts][experts] weights. It writes to the GPU from the host, so no graph may be capturing.
 
@@ -46,7 +67,6 @@ def weight_tables(parts: Sequence[Sequence[PackedWeight]]) -> tuple[WeightTable,
     """
     weights = [weight for part in parts for weight in part]
     specs = list(map(WeightSpec.of, weights))
-    rows = [operands(weight, spec.act_order) for weight, spec in zip(weights, specs)]
     kind_of = {spec: _with_width(spec, 0) for spec in specs}
     if len({spec.device for spec in kind_of}) > 1:
         raise NotGroupable("the weights are on several devices")
@@ -55,31 +75,50 @@ def weight_tables(parts: Sequence[Sequence[PackedWeight]]) -> tuple[WeightTable,
         raise NotGroupable("the weights differ in size")
     if any(spec.layout.reorders for spec in kind_of):
         raise NotGroupable("a weight is reordered for a kernel of its own")
-    if any(spec.layout.grouped_axis != INPUTS for spec in kind_of):
-        raise NotGroupable("the groups of a weight run along its outputs")
-    if any(tiling_of(spec.layout).padded_layout() != spec.layout for spec in kind_of):
-        raise NotGroupable("the kernel cannot read layers of these sizes in place")
-    if specs[0].device.type == "meta" or not all(is_readable(tensor) for row in rows for tensor in row):
-        raise NotGroupable("a tensor is offloaded, not contiguous or not aligned")
+    if specs[0].device.type == "meta":
+        raise NotGroupable("a tensor is offloaded")
+    for spec in kind_of:
+        if not _can_be_grouped(spec):
+            raise NotGroupable(f"the grouped kernel cannot read {spec.layout} in place")
 
     kinds = [kind_of[spec] for spec in specs]
     return tuple(
-        _table(
+        address_table(
             tuple(_with_width(kind, part[0].layout.out_features) for part in parts),
-            [row if own == kind else None for row, own in zip(rows, kinds)],
+            [weight if own == kind else None for weight, own in zip(weights, kinds)],
         )
         for kind in dict.fromkeys(kind_of.values())
     )
+
+
+def address_table(parts: tuple[WeightSpec, ...], weights: Sequence[PackedWeight | None]) -> WeightTable:
+    """Of each part's experts in turn. None leaves a gap: no tensor is at a distance of 0 from the table."""
+    spec, scalars = parts[0], scalar_operands(parts[0].layout)
+    with torch.inference_mode(False):  # the table outlives the call that first needs it
+        table = torch.empty(len(weights), len(spec.dtypes), dtype=torch.int64, device=spec.device)
+        origin = table.data_ptr()
+
+        def distance(index: int, tensor: Tensor) -> int:
+            if index not in scalars and not is_readable(tensor):
+                raise NotGroupable("a tensor is not contiguous or not aligned")
+            return (tensor.data_ptr() - origin) // (tensor.element_size() if index in scalars else 16)
+
+        gap, positions = [0] * len(spec.dtypes), range(len(spec.dtypes))
+        rows = [list(map(distance, positions, operands(each, spec.act_order))) if each else gap for each in weights]
+        table.copy_(torch.tensor(rows, device="cpu"))
+        views = tuple(map(table.view, kernel_dtypes(spec)))
+        return WeightTable(parts, len(weights) // len(parts), table, views, table.view(torch.int32))
 
 
 def _with_width(spec: WeightSpec, out_features: int) -> WeightSpec:
     return spec._replace(layout=replace(spec.layout, out_features=out_features))
 
 
-def _table(parts: tuple[WeightSpec, ...], rows: Sequence[tuple[Tensor, ...] | None]) -> WeightTable:
-    with torch.inference_mode(False):  # the table outlives the call that first needs it
-        table = torch.empty(len(rows), len(_GAP), dtype=torch.int64, device=parts[0].device)
-        origin = table.data_ptr()
-        distances = [[(tensor.data_ptr() - origin) // 16 for tensor in row] if row else _GAP for row in rows]
-        table.copy_(torch.tensor(distances, device="cpu"))
-        return WeightTable(parts, len(rows) // len(parts), table, tuple(map(table.view, parts[0].dtypes)))
+def _can_be_grouped(spec: WeightSpec) -> bool:
+    """True where Triton does not run at all. Whoever would launch the kernel learns that, and says why."""
+    if isinstance(gpu_info(spec.device), GpuInfo):
+        with contextlib.suppress(Unavailable), failures.building(spec.device):
+            from ..formats import has_tiling, tiling_of
+
+            return has_tiling(spec.layout) and tiling_of(spec.layout).can_be_grouped()
+    return True

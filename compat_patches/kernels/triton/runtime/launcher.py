@@ -65,7 +65,7 @@ class Device:
 
     def try_load(self, variants: Iterable[CompiledKernel]) -> None:
         """Afterwards each `is_loaded`, or has a `failure`. Only during a capture may one be left with neither."""
-        pending = [variant for variant in variants if not variant.is_loaded and not variant.failure]
+        pending = [variant for variant in dict.fromkeys(variants) if not variant.is_loaded and not variant.failure]
         if not pending:
             return
         self.build(pending)

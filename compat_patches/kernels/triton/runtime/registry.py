@@ -24,14 +24,14 @@ class Entry(NamedTuple):
     examples: Examples
 
 
-entries: dict[Any, Entry] = {}  # by the kernel's Python function
+entries: dict[str, Entry] = {}  # by the kernel's name
 
 
 def register(kernel: Any, examples: Examples) -> Callable[[Check], Check]:
-    """Decorates the kernel's check."""
+    """Decorates the kernel's check. The kernel may be given by its name."""
 
     def with_check(check: Check) -> Check:
-        entries[kernel.fn] = Entry(check, examples)
+        entries[kernel if isinstance(kernel, str) else kernel.fn.__name__] = Entry(check, examples)
         return check
 
     return with_check

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,8 +18,7 @@ from .trial import Mismatch, Trial
 
 def known_fault(variant: CompiledKernel, gpu: GpuInfo) -> str | None:
     """Empty if it is known to be right, and None if it has yet to be checked."""
-    is_exempt = not gpu.needs_self_check or variant.kernel.fn not in registry.entries
-    fault = "" if is_exempt else verdicts.read(variant, gpu)
+    fault = verdicts.read(variant, gpu) if gpu.needs_self_check else ""
     return None if fault and active.strict else fault  # a new check will raise
 
 
@@ -37,7 +37,8 @@ def find_faults(
             torch.cuda.set_device(device)
             torch.cuda.set_stream(stream)
         try:
-            registry.entries[variant.kernel.fn].check(Trial(variant, device, gpu, stream_of()))
+            with torch.device("cpu"):  # `set_default_tensor_type` reaches every thread
+                registry.entries[variant.name].check(Trial(variant, device, gpu, stream_of()))
         except Mismatch as mismatch:
             verdicts.write(variant, gpu, str(mismatch))
             if active.strict:
@@ -48,5 +49,8 @@ def find_faults(
         verdicts.write(variant, gpu, "")
         return ""
 
-    with ThreadPoolExecutor(1) as thread:
-        return list(thread.map(fault_of, variants))
+    with contextlib.ExitStack() as stack:
+        if not gpu.interpreted and (mode := torch.cuda.get_sync_debug_mode()):  # which is for the whole process too
+            stack.callback(torch.cuda.set_sync_debug_mode, mode)
+            torch.cuda.set_sync_debug_mode(0)
+        return list(stack.enter_context(ThreadPoolExecutor(1)).map(fault_of, variants))

@@ -34,6 +34,10 @@ class Trial:
     def normal(self, *shape: int, dtype: torch.dtype, scale: float = 1.0) -> Tensor:
         return (torch.randn(shape, generator=self.generator, dtype=torch.float32) * scale).to(dtype)
 
+    def uniform(self, *shape: int) -> Tensor:
+        """From 0 to 1."""
+        return torch.rand(shape, generator=self.generator, dtype=torch.float32)
+
     def integers(self, *shape: int, below: int, dtype: torch.dtype = torch.int32) -> Tensor:
         return torch.randint(below, shape, generator=self.generator, dtype=dtype)
 

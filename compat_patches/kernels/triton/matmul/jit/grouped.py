@@ -12,11 +12,10 @@ no slot end at once. Without MOE there is one expert, and a slot is a row of x.
 import triton
 import triton.language as tl
 
-from ...formats import columns_of
 from ...language.hopper import pdl_wait
 from ...language.split_k import store_sums
-from ...language.tile_ops import address_in_table
 from .matmul import multiply_tile
+from .table import bias_in_table, find_part, operand_in_table
 
 
 @triton.jit
@@ -41,22 +40,17 @@ def slots_of_block(
     "slots", "splits", "has_bias", "N0", "N1", "N2", "K", "groups", "experts", "slots_per_row", "is_sorted",
 ])
 def grouped_kernel(
-    x: tl.tensor, out: tl.tensor, scratch: tl.tensor, qweight: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
-    g_idx: tl.tensor, bias: tl.tensor, topk_ids: tl.tensor, routing: tl.tensor, slots: tl.tensor, splits: tl.tensor,
-    has_bias: tl.tensor, N0: tl.tensor, N1: tl.tensor, N2: tl.tensor, K: tl.tensor, groups: tl.tensor,
-    experts: tl.tensor, slots_per_row: tl.tensor, is_sorted: tl.tensor, FORMAT: tl.constexpr, BITS: tl.constexpr,
-    GROUP_SIZE: tl.constexpr, SPAN: tl.constexpr, ZERO_OFFSET: tl.constexpr, ACT_ORDER: tl.constexpr,
-    N_ALIGN: tl.constexpr, K_ALIGN: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr,
-    NUM_WARPS: tl.constexpr, ADJACENT: tl.constexpr, NUM_STAGES: tl.constexpr, USE_WGMMA: tl.constexpr,
-    USE_PDL: tl.constexpr, REGROUP: tl.constexpr, STAGED: tl.constexpr, MOE: tl.constexpr, HAS_GAPS: tl.constexpr,
+    x: tl.tensor, out: tl.tensor, scratch: tl.tensor, w0: tl.tensor, w1: tl.tensor, w2: tl.tensor, w3: tl.tensor,
+    w4: tl.tensor, w5: tl.tensor, bias: tl.tensor, topk_ids: tl.tensor, routing: tl.tensor, slots: tl.tensor,
+    splits: tl.tensor, has_bias: tl.tensor, N0: tl.tensor, N1: tl.tensor, N2: tl.tensor, K: tl.tensor,
+    groups: tl.tensor, experts: tl.tensor, slots_per_row: tl.tensor, is_sorted: tl.tensor, META: tl.constexpr,
 ) -> None:
-    """The five weight arguments are one table of [parts, experts, 5] entries, under each tensor's type.
-
-    With HAS_GAPS, a weight whose entries are 0 is left to another launch.
-    """
+    """w0 to `bias` are all the table. With HAS_GAPS, a weight whose entries are 0 is left to another launch."""
+    BLOCK_M: tl.constexpr = META.value.BLOCK_M
+    N_ALIGN: tl.constexpr = META.value.N_ALIGN
     place = tl.arange(0, BLOCK_M)[None, :]
-    if MOE:
-        if USE_PDL:
+    if META.value.MOE:
+        if META.value.USE_PDL:
             pdl_wait()  # for the routing
         expert, slot, count = slots_of_block(topk_ids, routing, slots, is_sorted, BLOCK_M)
         source = (slot // slots_per_row).to(tl.int64)
@@ -65,29 +59,23 @@ def grouped_kernel(
         expert, slot, count = 0, tl.program_id(0) * BLOCK_M + place, slots - tl.program_id(0) * BLOCK_M
         source = slot % slots
 
-    # Each part has whole tiles of columns.
-    tile, tiles0, tiles1 = tl.program_id(1), tl.cdiv(N0, BLOCK_N), tl.cdiv(N1, BLOCK_N)
-    past0, past1 = (tile >= tiles0).to(tl.int32), (tile >= tiles0 + tiles1).to(tl.int32)
-    tile -= past0 * tiles0 + past1 * tiles1
-    N = (N0 + past0 * (N1 - N0) + past1 * (N2 - N1)) // N_ALIGN * N_ALIGN
-    out += (past0 * N0 + past1 * N1) // N_ALIGN * N_ALIGN
-    entry = ((past0 + past1) * experts + expert) * 5
+    part, tile, N, first_column = find_part(tl.program_id(1), N0, N1, N2, META.value.BLOCK_N, N_ALIGN)
+    out += first_column
+    row = (part * experts + expert) * (META.value.OPERANDS + 1)
 
     has_work = (count > 0) & (expert >= 0) & (expert < experts)
-    if HAS_GAPS:
-        has_work &= tl.load(qweight.to(tl.pointer_type(tl.int64)) + entry, mask=has_work, other=0) != 0
+    if META.value.HAS_GAPS:
+        has_work &= tl.load(w0.to(tl.pointer_type(tl.int64)) + row, mask=has_work, other=0) != 0
     if has_work:
-        own_bias = address_in_table(bias, entry + 4)
-        total, seen = multiply_tile(
-            x, scratch, address_in_table(qweight, entry), address_in_table(scales, entry + 1),
-            address_in_table(zeros, entry + 2), address_in_table(g_idx, entry + 3), source, place < count, tile,
-            tl.cdiv(N, BLOCK_N), splits, N, K, groups, 1, FORMAT, BITS, GROUP_SIZE, SPAN, ZERO_OFFSET, ACT_ORDER,
-            N_ALIGN, K_ALIGN, BLOCK_N, BLOCK_K, BLOCK_M, NUM_WARPS, ADJACENT, NUM_STAGES, USE_WGMMA, USE_PDL, REGROUP,
-            STAGED,
+        own_bias = bias_in_table(bias, row, META)
+        total, seen, column, live_column = multiply_tile(
+            x, scratch, operand_in_table(w0, row, 0, META), operand_in_table(w1, row, 1, META),
+            operand_in_table(w2, row, 2, META), operand_in_table(w3, row, 3, META), operand_in_table(w4, row, 4, META),
+            operand_in_table(w5, row, 5, META), source, place < count, tile, tl.cdiv(N, META.value.BLOCK_N), splits,
+            N, K, groups, 1, META,
         )
-        column, live_column = columns_of(tile, N, 1, FORMAT, BITS, SPAN, N_ALIGN, BLOCK_N)
         width = (N0 + N1 + N2) // N_ALIGN * N_ALIGN
         store_sums(
             total, out, scratch, own_bias, seen, slot, place < count, column, live_column, slots, width, splits,
-            has_bias, NUM_WARPS,
+            has_bias, META.value.NUM_WARPS,
         )

@@ -3,20 +3,20 @@
 A program writes its partial sums to scratch memory, and raises a flag for each reader. There are two ways to read:
 
 - The program with the tile's last step reads them all. It waits only for programs that were started before it.
-- Where every shared tile has `team` programs to itself, up to four of them read a quarter of the rows each. They wait
-  for their neighbours too, so the GPU must have room for one team at a time. Elsewhere `team` is 0.
+- Where every shared tile has `reduce_group` programs to itself, up to four of them read a quarter of the rows each.
+  They wait for their neighbours too, so the GPU must have room for one group at a time. Elsewhere `reduce_group` is 0.
 
 A program writes before it waits. So neither way can deadlock, provided that programs start in the order of their
-numbers. CUDA does not promise that, but its GPUs do so, and stream-K kernels generally rely on it.
+numbers. CUDA does not promise that, but its GPUs do so.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from .columns import column_of, in_column_order
 from .renamed import barrier
 from .ring import ONE_EACH
-from .schedule import corner_of, first_sharer
+from .schedule import first_program_of
+from .tiles import column_of, slots_of
 
 # A flag holds this while its partial sums wait to be read, so scratch memory needs no clearing. Half of it is a
 # signalling NaN, which no sum produces.
@@ -32,81 +32,93 @@ def flatten(sums: gl.tensor) -> gl.tensor:
     return gl.convert_layout(sums, gl.BlockedLayout([4], [32], [4], [0]), assert_trivial=True)
 
 
+@gluon.constexpr_function
+def count_parts(size: int) -> int:
+    """Into how many parts a group cuts one side's flat sums. Each has eight rows or more."""
+    return min(int(MOST_READERS.value), size // 512)
+
+
 @gluon.jit
-def pass_on(sums: gl.tensor, results: gl.tuple, own: gl.tuple, job: gl.tuple, SIDE: gl.constexpr) -> None:
-    """Writes the flat sums of the piece `own`, if another program needs them."""
-    tile, _first, last = own
-    scratch, team = gl.multiple_of(results[1], 16), team_of(tile, job)
-    if (team > 0) | (last < job[1]):
+def pass_on(sums: gl.tensor, problem: gl.tuple, piece: gl.tuple, job: gl.tuple, SIDE: gl.constexpr) -> None:
+    """Writes the piece's flat sums, if another program needs them."""
+    scratch, group = gl.multiple_of(problem.scratch, 16), reduce_group_of(piece, job)
+    if (group > 0) | (piece.last < job.steps):
         start = partial_sums_of(scratch, gl.program_id(0), sums.shape[0], SIDE)
         gl.store(start + gl.arange(0, sums.shape[0], sums.type.layout), sums)
         barrier()
-        reader, PARTS = gl.arange(0, 128, ONE_EACH), min(MOST_READERS, sums.shape[0] // 512)
-        raise_flags(flag_of(scratch, gl.program_id(0), reader, SIDE), reader < gl.maximum(gl.minimum(team, PARTS), 1))
+        reader, readers = gl.arange(0, 128, ONE_EACH), gl.maximum(gl.minimum(group, count_parts(sums.shape[0])), 1)
+        raise_flags(flag_of(scratch, gl.program_id(0), reader, SIDE), reader < readers)
 
 
 @gluon.jit
 def finish(
-    sums: gl.tensor, results: gl.tuple, own: gl.tuple, job: gl.tuple, M: gl.tensor, N: gl.tensor, SIDE: gl.constexpr,
-    FORMAT: gl.constexpr,
+    sums: gl.tensor, problem: gl.tuple, tile: gl.tuple, piece: gl.tuple, job: gl.tuple, SIDE: gl.constexpr,
+    META: gl.constexpr,
 ) -> None:
     """Adds up and stores whatever part of the tile falls to this program."""
     SIZE: gl.constexpr = sums.shape[0]
-    PARTS: gl.constexpr = min(MOST_READERS, SIZE // 512)  # of eight rows or more
-    tile, first, last = own
-    scratch, team, thread = gl.multiple_of(results[1], 16), team_of(tile, job), gl.arange(0, 128, ONE_EACH)
-    top, left = corner_of(tile, M, SIZE // 64)
-    if team > 0:
-        reader = gl.program_id(0) % team
+    PARTS: gl.constexpr = count_parts(SIZE)
+    scratch, group = gl.multiple_of(problem.scratch, 16), reduce_group_of(piece, job)
+    thread = gl.arange(0, 128, ONE_EACH)
+    if group > 0:
+        reader = gl.program_id(0) % group
         leader = gl.program_id(0) - reader
         if reader < PARTS:
-            await_flags(flag_of(scratch, leader + thread, reader, SIDE), thread < team)
-            for part in range(reader, PARTS, team):
+            await_flags(flag_of(scratch, leader + thread, reader, SIDE), thread < group)
+            for part in range(reader, PARTS, group):
                 within = part * (SIZE // PARTS) + gl.arange(0, SIZE // PARTS, sums.type.layout)
-                total = sum_of_team(partial_sums_of(scratch, leader, SIZE, SIDE) + within, 2 * SIZE, team)
-                store(total, results, top + part * (SIZE // PARTS // 64), left, M, N, SIDE, FORMAT)
-    elif last == job[1]:
-        if first > 0:
-            earliest = first_sharer(tile, job)
+                total = sum_of_group(partial_sums_of(scratch, leader, SIZE, SIDE) + within, 2 * SIZE, group)
+                store(total, problem, tile, tile.top + part * (SIZE // PARTS // 64), SIDE, META)
+    elif piece.last == job.steps:
+        if piece.first > 0:
+            earliest = first_program_of(piece.tile, job)
             await_flags(flag_of(scratch, earliest + thread, 0, SIDE), earliest + thread < gl.program_id(0))
             for program in range(earliest, gl.program_id(0)):
                 start = partial_sums_of(scratch, program, SIZE, SIDE)
                 sums += gl.load(start + gl.arange(0, SIZE, sums.type.layout), cache_modifier=".cg")
-        store(sums, results, top, left, M, N, SIDE, FORMAT)
+        store(sums, problem, tile, tile.top, SIDE, META)
 
 
 @gluon.jit
-def team_of(tile: gl.tensor, job: gl.tuple) -> gl.tensor:
-    _tiles, _steps, whole, _sharers, team = job
-    return gl.where(tile < whole, 0, team)
+def reduce_group_of(piece: gl.tuple, job: gl.tuple) -> gl.tensor:
+    return gl.where(piece.tile < job.data_parallel_tiles, 0, job.reduce_group)
 
 
 @gluon.jit
-def sum_of_team(partials: gl.tensor, stride: gl.constexpr, team: gl.tensor) -> gl.tensor:
+def sum_of_group(partials: gl.tensor, stride: gl.constexpr, group: gl.tensor) -> gl.tensor:
+    """As `sum_partials` in split_k.py, which cannot give its tensors the layout that Gluon asks for."""
     total = gl.full(partials.shape, 0.0, gl.float32, partials.type.layout)
-    for first in range(0, team, 4):
+    for first in range(0, group, 4):
         for i in gl.static_range(4):  # unrolled, so that the loads wait together
-            total += gl.load(partials + (first + i) * stride, first + i < team, 0.0, cache_modifier=".cg")
+            total += gl.load(partials + (first + i) * stride, first + i < group, 0.0, cache_modifier=".cg")
     return total
 
 
 @gluon.jit
 def store(
-    sums: gl.tensor, results: gl.tuple, top: gl.tensor, left: gl.tensor, M: gl.tensor, N: gl.tensor, SIDE: gl.constexpr,
-    FORMAT: gl.constexpr,
+    sums: gl.tensor, problem: gl.tuple, tile: gl.tuple, top: gl.tensor, SIDE: gl.constexpr, META: gl.constexpr
 ) -> None:
     ROWS: gl.constexpr = sums.shape[0] // 64
-    out, _scratch, bias, has_bias = results
-    out, N = gl.multiple_of(out, 16), N // 32 * 32  # tells the compiler that wide stores are aligned
+    N0, N1, N2 = problem.widths
+    out, N = gl.multiple_of(problem.out, 16), tile.N // 32 * 32  # tells the compiler that wide stores are aligned
     sums = sums.reshape(ROWS // 8, 4, 8, 4, 2, 2).permute(0, 3, 5, 1, 2, 4).reshape(ROWS, 64)  # [rows, places]
-    if has_bias != 0:
-        own = left + column_of(SIDE * 64 + gl.arange(0, 64, gl.SliceLayout(0, sums.type.layout)), FORMAT)
-        sums += gl.load(bias + own, own < N, 0.0).to(gl.float32)[None, :]
+    own = tile.left + column_of(SIDE * 64 + gl.arange(0, 64, gl.SliceLayout(0, sums.type.layout)), META)
+    if META.SCALES_COLUMNS:
+        operands = tile.weight + (tile.weight[0],) * (6 - META.OPERANDS)
+        sums *= META.column_scales(*operands, own, own < N, META)[None, :]
+    if problem.has_bias != 0:
+        sums += gl.load(tile.bias + own, own < N, 0.0).to(gl.float32)[None, :]
+    values = sums.to(META.DTYPE)
+    if META.REORDERS_COLUMNS:
+        values = META.in_column_order(values)
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0])
-    values = gl.convert_layout(in_column_order(sums.to(out.dtype.element_ty), FORMAT), LAYOUT)
+    values = gl.convert_layout(values, LAYOUT)
     row = top + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
-    column = left + SIDE * 64 + gl.arange(0, 64, gl.SliceLayout(0, LAYOUT))[None, :]
-    gl.store(out + (row * N + column), values, (row < M) & (column < N))
+    column = tile.left + SIDE * 64 + gl.arange(0, 64, gl.SliceLayout(0, LAYOUT))[None, :]
+    slot, width = slots_of(row, tile, problem, META), (N0 + N1 + N2) // 32 * 32 if META.TABLE else N
+    if META.MOE:
+        slot = slot.to(gl.int64)
+    gl.store(out + (slot * width + tile.first_column + column), values, (row < tile.bottom) & (column < N))
 
 
 @gluon.jit

@@ -1,53 +1,116 @@
-"""The stages in shared memory. Each holds one step's x and codes, and a scale and a zero for each place and group."""
+"""The stages in shared memory, and the copies with which the threads fill them."""
+
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ....formats.scales import group_of
-from .columns import column_of
 from .renamed import copy
+from .tiles import column_of, slots_of
 
 ONE_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))  # 128 things over 128 threads
-# These two are swizzled, so that the eight rows of one read lie in different banks.
-X_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 16))
-HALVES_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(64, 16))
-WORDS_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(0, 32))
+X_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 16))  # swizzled, so that the rows of one read lie in different banks
+
+
+class Ring(NamedTuple):
+    x: gl.shared_memory_descriptor  # [stages, BLOCK_M, BLOCK_K]
+    codes: gl.shared_memory_descriptor  # [stages, CODE_ROWS, CODE_COLUMNS]
+    side_words: gl.tuple  # for each kind, [stages * runs, 128 places]
+
+
+class Block(NamedTuple):
+    """The first step's part of a matrix, 16 bytes for a thread at a time."""
+
+    pointers: gl.tensor
+    live: gl.tensor  # a masked copy writes zeros. Reading the last row again would queue all programs at one line of L2
+    step: gl.tensor
 
 
 @gluon.jit
-def allocate_ring(
-    DTYPE: gl.constexpr, FORMAT: gl.constexpr, SPAN: gl.constexpr, BLOCK_K: gl.constexpr, BLOCK_M: gl.constexpr,
-    NUM_STAGES: gl.constexpr,
-) -> gl.tuple:
-    """(x, codes, scales, zeros). AWQ's codes are [inputs, halves of words], and the others [eights, columns]."""
-    x = gl.allocate_shared_memory(DTYPE, [NUM_STAGES, BLOCK_M, BLOCK_K], X_LAYOUT)
-    if FORMAT == "awq":
-        codes = gl.allocate_shared_memory(gl.int16, [NUM_STAGES, BLOCK_K, 32], HALVES_LAYOUT)
+def allocate_ring(META: gl.constexpr) -> gl.tuple:
+    x = gl.allocate_shared_memory(META.DTYPE, [META.NUM_STAGES, META.BLOCK_M, META.BLOCK_K], X_LAYOUT)
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(META.CODE_SWIZZLE, META.CODE_BITS)
+    codes = gl.allocate_shared_memory(META.CODE_DTYPE, [META.NUM_STAGES, META.CODE_ROWS, META.CODE_COLUMNS], LAYOUT)
+    RUNS: gl.constexpr = META.NUM_STAGES * META.BLOCK_K // META.SPAN
+    side_words = ()
+    for _ in gl.static_range(META.SIDE_WORDS):
+        side_words += (gl.allocate_shared_memory(gl.int32, [RUNS, 128], gl.SwizzledSharedLayout(1, 1, 1, [0])),)
+    return Ring(x, codes, side_words)
+
+
+@gluon.jit
+def indices(ROWS: gl.constexpr, COLUMNS: gl.constexpr, BITS: gl.constexpr) -> "tuple[gl.tensor, gl.tensor]":
+    VECTOR: gl.constexpr = 128 // BITS
+    ACROSS: gl.constexpr = min(8, COLUMNS // VECTOR)
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, VECTOR], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
+    row, column = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))
+    return row[:, None], column[None, :]
+
+
+@gluon.jit
+def x_block(tile: gl.tuple, problem: gl.tuple, META: gl.constexpr) -> gl.tuple:
+    row, k = indices(META.BLOCK_M, META.BLOCK_K, 16)
+    row += tile.top
+    K, source = problem.K // META.BLOCK_K * META.BLOCK_K, slots_of(row, tile, problem, META)
+    if META.MOE:
+        source = (source // problem.slots_per_row).to(gl.int64)
+    return Block(problem.x + (source * K + k), (row < tile.bottom) & (k < K), gl.to_tensor(META.BLOCK_K))
+
+
+@gluon.jit
+def code_corner(tile: gl.tuple, step: gl.tensor, META: gl.constexpr) -> "tuple[gl.tensor, gl.tensor]":
+    """The row and column of the matrix of codes at which a step's block begins."""
+    if META.K_AXIS == 0:
+        row, column = step * META.CODE_ROWS, tile.left // 128 * META.CODE_COLUMNS
     else:
-        codes = gl.allocate_shared_memory(gl.int32, [NUM_STAGES, BLOCK_K // 8, 128], WORDS_LAYOUT)
-    PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    scales = gl.allocate_shared_memory(gl.int32, [NUM_STAGES * BLOCK_K // SPAN, 128], PLAIN)
-    zeros = gl.allocate_shared_memory(gl.int32, [NUM_STAGES * BLOCK_K // SPAN, 128], PLAIN)
-    return x, codes, scales, zeros
+        row, column = tile.left // 128 * META.CODE_ROWS, step * META.CODE_COLUMNS
+    return row, column
 
 
 @gluon.jit
-def group_words(scales: gl.tensor, zeros: gl.tensor, left: gl.tensor, N: gl.tensor, FORMAT: gl.constexpr) -> gl.tuple:
-    """For each place, the word that holds its first scale, and the distance to the next group's. Then its zero's."""
-    ZEROS_PER_WORD: gl.constexpr = 2 if FORMAT == "float-zeros" else 8
-    column = gl.minimum(left + column_of(gl.arange(0, 128, ONE_EACH), FORMAT), N - 1)
-    scales, zeros = scales.to(gl.pointer_type(gl.int32)), zeros.to(gl.pointer_type(gl.int32))
-    return scales + column // 2, N // 2, zeros + column // ZEROS_PER_WORD, N // ZEROS_PER_WORD
+def code_matrix(tile: gl.tuple, K: gl.tensor, META: gl.constexpr) -> gl.tuple:
+    """Its start, height and width, and how far a step moves. The compiler can see what divides them."""
+    if META.K_AXIS == 0:
+        height, width = K // META.BLOCK_K * META.CODE_ROWS, tile.N // 32 * (META.CODE_COLUMNS // 4)
+        step = META.CODE_ROWS * width
+    else:
+        height, width = tile.N // 32 * (META.CODE_ROWS // 4), K // META.BLOCK_K * META.CODE_COLUMNS
+        step = gl.to_tensor(META.CODE_COLUMNS)
+    return tile.weight[0].to(gl.pointer_type(META.CODE_DTYPE)), height, width, step
 
 
 @gluon.jit
-def copy_groups(
-    ring: gl.tuple, stage: gl.tensor, words: gl.tuple, step: gl.tensor, GROUP_SIZE: gl.constexpr, SPAN: gl.constexpr
-) -> None:
-    """Begins to copy a step's scales and zeros. `words` is from `group_words`."""
-    scale_words, scale_stride, zero_words, zero_stride = words
-    RUNS: gl.constexpr = ring[0].shape[2] // SPAN
+def code_block(tile: gl.tuple, problem: gl.tuple, META: gl.constexpr) -> gl.tuple:
+    codes, height, width, step = code_matrix(tile, problem.K, META)
+    top, left = code_corner(tile, 0, META)
+    row, column = indices(META.CODE_ROWS, META.CODE_COLUMNS, META.CODE_BITS)
+    row, column = top + row, left + column
+    return Block(codes + (row * width + column), (row < height) & (column < width), step)
+
+
+@gluon.jit
+def copy_block(target: gl.shared_memory_descriptor, block: gl.tuple, step: gl.tensor) -> None:
+    copy(target, block.pointers + step * block.step, block.live)
+
+
+@gluon.jit
+def side_words_of(tile: gl.tuple, problem: gl.tuple, META: gl.constexpr) -> gl.tuple:
+    column = gl.minimum(tile.left + column_of(gl.arange(0, 128, ONE_EACH), META), tile.N - 1)
+    return META.side_words(tile.weight, column, tile.N, problem.K, META)
+
+
+@gluon.jit
+def side_words_at(sources: gl.tuple, KIND: gl.constexpr, k: gl.tensor, META: gl.constexpr) -> gl.tensor:
+    """`sources` is from `side_words_of`."""
+    pointers, step = sources[KIND]
+    return pointers + group_of(k, META.GROUP_SIZE) // META.GROUPS_PER_WORD[KIND] * step
+
+
+@gluon.jit
+def copy_side_words(ring: gl.tuple, stage: gl.tensor, sources: gl.tuple, step: gl.tensor, META: gl.constexpr) -> None:
+    RUNS: gl.constexpr = META.BLOCK_K // META.SPAN
     for run in gl.static_range(RUNS):
-        group = group_of((step * RUNS + run) * SPAN, GROUP_SIZE)
-        copy(ring[2].index(stage * RUNS + run), scale_words + group * scale_stride)
-        copy(ring[3].index(stage * RUNS + run), zero_words + group * zero_stride)
+        for kind in gl.static_range(META.SIDE_WORDS):
+            pointers = side_words_at(sources, kind, (step * RUNS + run) * META.SPAN, META)
+            copy(ring.side_words[kind].index(stage * RUNS + run), pointers)

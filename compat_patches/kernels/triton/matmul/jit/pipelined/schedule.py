@@ -1,55 +1,64 @@
-"""Divides the tiles' steps evenly among the programs (stream-K). A `job` is (tiles, steps, whole, sharers, team).
+"""Divides the tiles' steps evenly among the programs (stream-K).
 
-The first `whole` tiles go to the programs in turn. The steps of the others are laid end to end, and cut into one equal
-stretch for each of the first `sharers` programs. A *piece* is the part of one tile that one program takes:
+The first `data_parallel_tiles` go to the programs in turn. The steps of the others are laid end to end, and cut into
+one equal stretch for each of the first `stream_k_programs`. A *piece* is the part of one tile that one program takes:
 
     tiles     | 0           | 1           | 2           |
     programs  | 0       | 1        | 2       | 3        |
 
-epilogue.py adds up the pieces of a tile, and explains `team`.
+epilogue.py adds up the pieces of a tile, and explains `reduce_group`.
 """
+
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 
+class Job(NamedTuple):
+    tiles: gl.tensor
+    steps: gl.tensor  # in each tile
+    data_parallel_tiles: gl.tensor
+    stream_k_programs: gl.tensor
+    reduce_group: gl.tensor
+
+
+class Piece(NamedTuple):
+    tile: gl.tensor
+    first: gl.tensor
+    last: gl.tensor  # the step after its last
+
+
 @gluon.jit
 def stretch_of(job: gl.tuple) -> "tuple[gl.tensor, gl.tensor, gl.tensor]":
     """How many whole tiles this program takes, and where its stretch of the shared steps begins and ends."""
-    tiles, steps, whole, sharers, _team = job
-    program, shared = gl.program_id(0), (tiles - whole) * steps
-    begin, end = gl.minimum(program, sharers) * shared // sharers, gl.minimum(program + 1, sharers) * shared // sharers
-    return gl.cdiv(whole - program, gl.num_programs(0)), begin, end
+    program, sharing = gl.program_id(0), job.stream_k_programs
+    shared = (job.tiles - job.data_parallel_tiles) * job.steps
+    begin, end = gl.minimum(program, sharing) * shared // sharing, gl.minimum(program + 1, sharing) * shared // sharing
+    return gl.cdiv(job.data_parallel_tiles - program, gl.num_programs(0)), begin, end
 
 
 @gluon.jit
 def count_pieces(job: gl.tuple) -> gl.tensor:
     own, begin, end = stretch_of(job)
-    return own + gl.where(end > begin, (end - 1) // job[1] - begin // job[1] + 1, 0)
+    return own + gl.where(end > begin, (end - 1) // job.steps - begin // job.steps + 1, 0)
 
 
 @gluon.jit
-def piece(index: gl.tensor, job: gl.tuple) -> "tuple[gl.tensor, gl.tensor, gl.tensor]":
-    """(tile, first step, step after the last). The shared tiles come last to first, so that waiting comes last."""
-    _tiles, steps, whole, _sharers, _team = job
+def piece_at(index: gl.tensor, job: gl.tuple) -> gl.tuple:
+    """The shared tiles come last to first, so that waiting comes last."""
     own, begin, end = stretch_of(job)
     if index < own:
-        tile, first, last = gl.program_id(0) + index * gl.num_programs(0), steps * 0, steps
+        tile, first, last = gl.program_id(0) + index * gl.num_programs(0), job.steps * 0, job.steps
     else:
-        shared = (end - 1) // steps - (index - own)
-        tile, first = whole + shared, gl.maximum(begin - shared * steps, 0)
-        last = gl.minimum(end - shared * steps, steps)
-    return tile, first, last
+        shared = (end - 1) // job.steps - (index - own)
+        tile, first = job.data_parallel_tiles + shared, gl.maximum(begin - shared * job.steps, 0)
+        last = gl.minimum(end - shared * job.steps, job.steps)
+    return Piece(tile, first, last)
 
 
 @gluon.jit
-def first_sharer(tile: gl.tensor, job: gl.tuple) -> gl.tensor:
+def first_program_of(tile: gl.tensor, job: gl.tuple) -> gl.tensor:
     """The program that takes the first step of a shared tile."""
-    tiles, steps, whole, sharers, _team = job
-    return (((tile - whole) * steps + 1) * sharers - 1) // ((tiles - whole) * steps)
-
-
-@gluon.jit
-def corner_of(tile: gl.tensor, M: gl.tensor, BLOCK_M: gl.constexpr) -> "tuple[gl.tensor, gl.tensor]":
-    """Its first row and column. Tiles of the same columns are neighbours, so that L2 serves their weights."""
-    return tile % gl.cdiv(M, BLOCK_M) * BLOCK_M, tile // gl.cdiv(M, BLOCK_M) * 128
+    before, shared = (tile - job.data_parallel_tiles) * job.steps, (job.tiles - job.data_parallel_tiles) * job.steps
+    return ((before + 1) * job.stream_k_programs - 1) // shared
