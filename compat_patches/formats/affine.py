@@ -106,7 +106,7 @@ class AffineLayout(Layout):
         return dense
 
     def dense_blocks(self, tensors: Tensors, dtype: torch.dtype, most_weights: int) -> Iterator[tuple[slice, Tensor]]:
-        """The rows are in `input_order`, if there is one."""
+        """Runs of inputs, each with its dense values. They are in `input_order`, if there is one."""
         qweight, is_act_order = tensors["qweight"], self.is_act_order(tensors)
         group = tensors["g_idx"].clamp(0, self.groups - 1) if is_act_order else self.plain_group_index(qweight.device)
         zeros, scales = (each.detach().to(dtype) for each in (self.unpack_zeros(tensors["zeros"]), tensors["scales"]))

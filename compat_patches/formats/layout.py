@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import ClassVar, NamedTuple
 
@@ -34,13 +34,18 @@ class TensorSpec(NamedTuple):
     cuts: tuple[Cut | None, Cut | None] = (None, None)  # along the inputs, and the outputs. None: a slice needs it all
     optional: bool = False
     castable: bool = False  # whether `model.half()` and its like may change its dtype
+    any_rank: bool = False  # whether dimensions of size 1 may be added or left out, as files do with a lone scale
 
     def check(self, name: str, tensor: Tensor, owner: object) -> None:
-        if tensor.shape != self.shape:
+        if tensor.shape != self.shape and not (self.any_rank and _squeezed(tensor.shape) == _squeezed(self.shape)):
             raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but {owner} needs {self.shape}")
         if tensor.dtype not in self.dtypes:
-            needed = "a floating-point type" if self.dtypes == FLOATS else self.dtypes[0]
+            needed = "a floating-point type" if self.dtypes[: len(FLOATS)] == FLOATS else self.dtypes[0]
             raise TypeError(f"{name} is {tensor.dtype}, but {owner} needs {needed}")
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
 
 
 @dataclass(frozen=True)
@@ -69,10 +74,6 @@ class Layout(ABC):
     @abstractmethod
     def dequantize(self, tensors: Tensors, dtype: torch.dtype) -> Tensor:
         """The dense [K, N] weight, by plain torch. It is computed in float32 at least, and rounded once."""
-
-    def dense_blocks(self, tensors: Tensors, dtype: torch.dtype, most_weights: int) -> Iterator[tuple[slice, Tensor]]:
-        """Runs of rows, each with its dense values. A format may go by `most_weights`, to stay in a CPU's cache."""
-        yield slice(None), self.dequantize(tensors, dtype)
 
     def size_multiples(self) -> tuple[int, int]:
         """What must divide the number of inputs, and of outputs."""

@@ -1,4 +1,4 @@
-"""Products in plain torch that go through a weight in blocks of inputs, each small enough for a CPU's cache.
+"""Products in plain torch that go through a weight in blocks, each small enough for a CPU's cache.
 
 For a few rows of an affine format, the codes are multiplied as they are, and only each group's sums are scaled:
 
@@ -14,7 +14,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..formats import INPUTS, AffineLayout, PackedWeight
+from ..formats import INPUTS, AffineLayout, PackedWeight, RowLayout
 from ..formats.layout import Tensors
 
 _WEIGHTS_PER_BLOCK = 1 << 20
@@ -35,12 +35,15 @@ def multiply_in_blocks(x: Tensor, weight: PackedWeight) -> Tensor:
         by_groups = has_runs and not group_size % 32 and len(rows) * _INPUTS_PER_ROW <= group_size
         if by_groups and isinstance(layout, AffineLayout):
             _add_group_sums(out.view(-1, n), rows, layout, weight.tensors)
+        elif isinstance(layout, AffineLayout):
+            _add_block_products(out.view(-1, n), rows, layout, weight.tensors)
         else:
-            _add_block_products(out.view(-1, n), rows, weight)
+            assert isinstance(layout, RowLayout)
+            _add_row_products(out.view(-1, n), rows, layout, weight.tensors)
     return (out if weight.bias is None else out.add_(weight.bias.detach())).to(x.dtype)
 
 
-# Both write in place, which also keeps autocast from changing the dtype.
+# These write in place, which also keeps autocast from changing the dtype.
 
 
 def _add_group_sums(out: Tensor, rows: Tensor, layout: AffineLayout, tensors: Tensors) -> None:
@@ -64,8 +67,15 @@ def _add_group_sums(out: Tensor, rows: Tensor, layout: AffineLayout, tensors: Te
     torch.sum(layout.arrange_sums(sums).addcmul_(totals, zeros, value=-1).mul_(scales), 0, out=out)
 
 
-def _add_block_products(out: Tensor, rows: Tensor, weight: PackedWeight) -> None:
+def _add_row_products(out: Tensor, rows: Tensor, layout: RowLayout, tensors: Tensors) -> None:
+    """Each block passes over all the input, so many rows take longer blocks."""
+    most_weights = max(_WEIGHTS_PER_BLOCK // 2, min(len(rows), 256) * layout.in_features)
+    for outputs, block in layout.dense_rows(tensors, rows.dtype, most_weights):
+        out[:, outputs].addmm_(rows, block.T)
+
+
+def _add_block_products(out: Tensor, rows: Tensor, layout: AffineLayout, tensors: Tensors) -> None:
     """Each block passes over all of `out`, so many rows take longer blocks."""
-    most_weights = max(_WEIGHTS_PER_BLOCK, min(len(rows), 256) * weight.layout.out_features)
-    for inputs, block in weight.layout.dense_blocks(weight.tensors, rows.dtype, most_weights):
+    most_weights = max(_WEIGHTS_PER_BLOCK, min(len(rows), 256) * layout.out_features)
+    for inputs, block in layout.dense_blocks(tensors, rows.dtype, most_weights):
         out.addmm_(rows[:, inputs], block)

@@ -93,7 +93,9 @@ def _multiply_blocks(x: Tensor, weight: PackedWeight) -> Tensor:
     step = min(blocks, max(_WEIGHTS_PER_BLOCK // k, min(2 * len(rows), 1024)) // (2 * half) or 1)
     scales, offsets = (each.view(-1, blocks, 2, half).split(step, 1) for each in scales_and_offsets(weight, centre=0))
     scratch, out = rows.new_empty(k * step * 2 * half), x.new_empty((*x.shape[:-1], n))
-    for words, sums, *own in zip(weight.codes.split(step), out.view(-1, blocks, 2, half).split(step, 1), scales, offsets):
+    for words, sums, *own in zip(
+        weight.codes.split(step), out.view(-1, blocks, 2, half).split(step, 1), scales, offsets
+    ):
         dense = scratch[: 2 * words.numel()].view(k, -1)
         _dequantize(words, *(each.transpose(1, 2).reshape(len(each), 1, -1) for each in own), out=dense)
         product = torch.mm(rows, dense, out=rows.new_empty(len(rows), dense.shape[1]))  # `out=` keeps autocast away

@@ -36,7 +36,7 @@ def staged_tiles(run: int) -> tuple[Tile, ...]:
 
 def small_group_tiles(act_order: bool, gpu: GpuInfo) -> tuple[Tile, ...]:
     """For groups of fewer than 16 inputs. The scales outweigh the codes, so a step is short."""
-    resident = next(count for count in (4, 3, 2) if gpu.shared_bytes(count) >= 40 << 10)
+    resident = next(count for count in (4, 3, 2) if gpu.shared_bytes(count) >= 41 << 10)
     return tuple(
         Tile(block_m, 64, 64, 2, 5 if act_order else 3, adjacent=4, resident=resident, shortest=shortest)
         for block_m, shortest in ((8, 512), (16, 1024), (32, 1024))
