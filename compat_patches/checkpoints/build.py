@@ -7,12 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..formats.storage import Storage
+from ..formats.bit_fields import ceil_div
+from ..formats.storage import ACTIVATION_SCALES, Storage
+from ..layers.embedding import can_look_up
 from ..layers.linear import PackedModule, QuantizedLinear, pack_in_place
 from ..layers.plain_linear import is_plain_linear
 from ..layers.scaled_activation import ScaledActivation
-from .dialects import Scheme
+from .dialects import DIALECTS, NoPlace, Scheme
 from .files import Checkpoint, first_of
+from .stacks import ALTERNATE, WHOLE, Stack
 
 _SPARE = ("weight", "g_idx")  # some tools leave these beside a packed weight that has no use for them
 
@@ -27,38 +30,54 @@ class PackedLayer(NamedTuple):
 
 def pack_layers(
     model: nn.Module, checkpoint: Checkpoint, names: dict[str, str], scheme: Scheme
-) -> tuple[list[PackedLayer], dict[str, str]]:
+) -> tuple[list[PackedLayer], dict[str, ValueError]]:
     """The layers, and why each of the others cannot be read. `names` maps the checkpoint's keys to the model's.
 
     The new modules' tensors are placeholders. A tensor that finds no layer is left for `faults_of_fit`.
     """
-    modules, layers, faults, qweight = dict(model.named_modules()), [], {}, scheme.tensor_names["qweight"]
+    modules, layers, faults = dict(model.named_modules()), [], {}
+    codes = {dialect.codes_name for dialect in DIALECTS.values()}
 
     def place(path: str, module: nn.Module) -> None:
         parent, _, child = path.rpartition(".")
         setattr(modules[parent], child, module)
 
     for key, tensors in checkpoint.packed_layers.items():
-        path = names.get(f"{key}.{qweight}", "").rpartition(".")[0]
+        path = names.get(f"{key}.{min(tensors.keys() & codes, default='')}", "").rpartition(".")[0]
         if path and path in modules:
             try:
+                for stack in stacks_of(checkpoint, key):
+                    _require_whole_blocks(stack, key, modules[path], scheme)
                 layers.append(_packed(modules[path], path, key, tensors, scheme))
                 place(path, layers[-1].module)
             except ValueError as error:
-                faults[key] = str(error)
+                faults[key] = error
     for key, name in names.items():
         path, _, kind = name.rpartition(".")
-        is_beside_weight = kind != "scales" or key.rpartition(".")[0] in checkpoint.packed_layers
-        if not is_beside_weight and path in modules and not modules[path].state_dict():
+        if path not in modules or key.rpartition(".")[0] in checkpoint.packed_layers:
+            continue
+        if kind == "scales" and not modules[path].state_dict():
             place(path, ScaledActivation(modules[path], _placeholder(checkpoint.tensors[key])))
+        elif kind in ACTIVATION_SCALES and not hasattr(modules[path], kind):
+            modules[path].register_buffer(kind, _placeholder(checkpoint.tensors[key]))
+            vars(modules[path]).setdefault("unused_buffers", []).append(kind)
     return layers, faults
+
+
+def stacks_of(checkpoint: Checkpoint, layer: str) -> list[Stack]:
+    """Those that this layer's tensors are views of."""
+    origins = (checkpoint.origins.get(f"{layer}.{name}") for name in checkpoint.packed_layers[layer])
+    return [origin.stack for origin in origins if origin and origin.stack]
 
 
 def checked_storage(
     key: str, in_features: int, out_features: int, tensors: dict[str, Tensor], scheme: Scheme
 ) -> Storage:
     """Raises ValueError unless these are all the tensors of such a layer."""
-    storage = scheme.storage(key, in_features, out_features, tensors)
+    try:
+        storage = scheme.storage(key, in_features, out_features, tensors)
+    except ValueError as error:
+        raise type(error)(f"in {key}, {error}") from None
     g_idx, specs = scheme.tensor_names.get("g_idx", ""), storage.specs()
     for name, spec in specs.items():
         if name not in tensors and (not spec.optional or (scheme.has_act_order(key) and storage.layout.groups > 1)):
@@ -74,10 +93,12 @@ def checked_storage(
 
 def _packed(dense: Any, path: str, key: str, tensors: dict[str, Tensor], scheme: Scheme) -> PackedLayer:
     matrix, kind = dense._parameters.get("weight"), type(dense).__name__
-    if matrix is None or matrix.dim() != 2 or isinstance(dense, nn.Embedding):
-        raise ValueError(f"{key} is packed in the checkpoint, but is a {kind} in the model, not a linear layer")
+    if matrix is None or matrix.dim() != 2:
+        raise NoPlace(f"{key} is packed in the checkpoint, but is a {kind} in the model, not a linear layer")
     in_features, out_features = matrix.shape if kind == "Conv1D" else reversed(matrix.shape)
     storage = checked_storage(key, in_features, out_features, tensors, scheme)
+    if isinstance(dense, nn.Embedding) and not can_look_up(storage.layout):
+        raise NoPlace(f"{key} is packed in the checkpoint, but is a {kind}, whose rows cannot be read from {storage}")
     known = {*storage.specs(), *storage.records()}
     if unknown := tensors.keys() - {*known, "bias", *_SPARE, *dense._parameters, *dense._buffers}:
         raise ValueError(f"{key} has tensors that its format does not: {first_of(unknown)}")
@@ -95,6 +116,15 @@ def _packed(dense: Any, path: str, key: str, tensors: dict[str, Tensor], scheme:
         raise ValueError(f"the checkpoint lacks these weights, which would be left random: {key}.bias")
     is_zero = dense.bias is None and bias is not None and not bias.is_meta and not bias.any()
     return PackedLayer(path, key, QuantizedLinear.of_stored(storage, placeholders, placeholder, is_zero), storage, held)
+
+
+def _require_whole_blocks(stack: Stack, key: str, dense: Any, scheme: Scheme) -> None:
+    """Gate and up can be taken apart only if no block of scales has rows of both."""
+    if stack.is_parameter and stack.cut != WHOLE and len(stack.shape) == 3 and "scale" in stack.name:
+        outputs, height = getattr(dense, "out_features", 0), stack.shape[1 + stack.is_transposed]
+        for rows, _ in scheme.blocks(key):
+            if rows > 1 and height == ceil_div(2 * outputs, rows) and (outputs % rows or stack.cut == ALTERNATE):
+                raise NoPlace(f"in {stack.key} of {key}, a block of {rows} rows holds some of the gate and some of up")
 
 
 def _placeholder(tensor: Tensor) -> Tensor:

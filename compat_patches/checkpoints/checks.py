@@ -16,11 +16,11 @@ from .files import Checkpoint, first_of, packed_names, split_key
 _COMPUTED = (".g_idx", ".inv_freq", ".position_ids", ".masked_bias")  # buffers that are right without being loaded
 
 
-def refuse(*faults: str) -> None:
+def refuse(*faults: str, kind: type[ValueError] = ValueError) -> None:
     """Raises the first, if there is one."""
     if faults:
         others = f" ({len(faults) - 1} more faults follow)" if len(faults) > 1 else ""
-        raise ValueError(printable(faults[0]) + others)
+        raise kind(printable(faults[0]) + others)
 
 
 @contextmanager
@@ -42,8 +42,7 @@ def faults_of_fit(
 
     `may_resize` if the caller wants new values for a dense tensor whose shape differs.
     """
-    held, tensors, layers = model.state_dict(keep_vars=True), checkpoint.tensors, checkpoint.packed_layers
-    packed = {key for key in names if _is_packed(key) or (key.endswith(".B") and key[:-2] in layers)}
+    held, tensors, packed = model.state_dict(keep_vars=True), checkpoint.tensors, packed_keys(checkpoint, names)
     yield from faults_of_dropping(model, [key for key in packed if names[key] not in held])
     if absent := set(filter(_is_packed, held)) - set(names.values()):
         yield f"the checkpoint lacks these packed tensors: {first_of(absent)}"
@@ -54,6 +53,10 @@ def faults_of_fit(
                 f"the config contradicts the tensors: {key} has shape {tuple(tensors[key].shape)}, "
                 f"but the model needs {tuple(held[name].shape)}"
             )
+
+
+def packed_keys(checkpoint: Checkpoint, keys: Iterable[str]) -> set[str]:
+    return {key for key in keys if _is_packed(key) or (key.endswith(".B") and key[:-2] in checkpoint.packed_layers)}
 
 
 def faults_of_gaps(unloaded: Iterable[str]) -> Iterator[str]:

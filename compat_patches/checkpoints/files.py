@@ -12,9 +12,12 @@ from typing import Any
 
 from torch import Tensor
 
+from ..formats.storage import CODES
 from .dialects import DIALECTS
+from .dialects.row_formats import GLOBAL_SCALES, SCALES
 from .limits import MAX_INDEX_BYTES, MAX_NAME_LENGTH
 from .source import SHARD, Source, Unreachable, lone_weights, names_from, usual_names
+from .stacks import Origin, is_narrow, pieces_of_stacks
 from .tensor_files import copy_tensors, list_tensors, map_tensors, unreadable
 
 Reader = Callable[[Source, str], "Checkpoint | None"]  # of one file. None if there is no such file
@@ -28,6 +31,7 @@ class Checkpoint:
     tensors: Mapping[str, Tensor]
     unread: Mapping[str, Path] = field(default_factory=dict)  # the file of each that is on the meta device
     config: Mapping[str, Any] = field(default_factory=dict)  # the content of config.json
+    origins: Mapping[str, Origin] = field(default_factory=dict)  # of the tensors that no file has under these keys
 
     @functools.cached_property
     def packed_layers(self) -> dict[str, dict[str, Tensor]]:
@@ -45,14 +49,39 @@ class Checkpoint:
         for key in tensors.keys() & self.unread.keys():
             by_file[self.unread[key]].append(key)
         for path, held in by_file.items():
-            tensors.update(copy_tensors(path, held))
+            stored = copy_tensors(path, {self.origin(key).key for key in held})
+            tensors.update({key: self.origin(key).take(stored[self.origin(key).key]) for key in held})
         return tensors
+
+    def origin(self, key: str) -> Origin:
+        return self.origins.get(key) or Origin(key)
+
+    def by_layer(self) -> Checkpoint:
+        """With the tensors as our layers hold them: stacks are taken apart, and codes are never called `weight`."""
+        if self.origins:
+            return self
+        origins = dict(pieces_of_stacks(self.tensors, interleaves=self.config.get("model_type") == "gpt_oss"))
+        moved = {origin.key for origin in origins.values()}
+        for key in [key for key in self.tensors if key.endswith(".weight") and key not in moved]:
+            layer = key.removesuffix(".weight")
+            is_cast = "embed" in key and not any(f"{layer}.{name}" in self.tensors for name in SCALES)
+            if is_narrow(self.tensors[key]) and not is_cast:  # a table may be a plain cast to FP8
+                origins[f"{layer}.{CODES}"] = Origin(key)
+                moved.add(key)
+        if not origins:
+            return self
+        tensors = {key: tensor for key, tensor in self.tensors.items() if key not in moved}
+        tensors.update({key: origin.take(self.tensors[origin.key]) for key, origin in origins.items()})
+        unread = {key: path for key, path in self.unread.items() if key not in moved}
+        unread.update({key: self.unread[origin.key] for key, origin in origins.items() if origin.key in self.unread})
+        return _with_all_but_the_matrices(replace(self, tensors=tensors, unread=unread, origins=origins))
 
 
 @functools.cache
 def packed_names() -> frozenset[str]:
     """What any dialect calls a tensor of a packed layer."""
-    return frozenset(name for dialect in DIALECTS.values() for name in dialect.tensor_names.values())
+    of_dialects = (name for dialect in DIALECTS.values() for name in dialect.tensor_names.values())
+    return frozenset([*of_dialects, *SCALES, *GLOBAL_SCALES])
 
 
 def split_key(key: str) -> tuple[str, str]:

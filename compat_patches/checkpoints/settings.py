@@ -49,6 +49,8 @@ def read_scheme(source: Source, declared: dict[str, Any]) -> tuple[Scheme, list[
     if declared and method_of(declared) not in DIALECTS:
         return None
     beside = settings_beside(source, SETTINGS_FILES) if declared else settings_beside(source)
+    if not declared and not beside:
+        beside = settings_beside(source, DIALECTS["modelopt"].kept_files)
     beside = {file: values for file, values in beside.items() if not _is_of_another_method(values, declared)}
     files = {**({CONFIG: declared} if declared else {}), **beside}
     said = [(key, file, value) for file, values in reversed(files.items()) for key, value in values.items()]
@@ -60,7 +62,8 @@ def read_scheme(source: Source, declared: dict[str, Any]) -> tuple[Scheme, list[
 
 def method_of(values: Mapping[str, Any]) -> str | None:
     if values.get("quant_method"):
-        return str(values["quant_method"])
+        method = str(values["quant_method"])
+        return "modelopt" if method.startswith("modelopt_") else method  # vLLM's names for its kinds
     return next((method for method, dialect in DIALECTS.items() if dialect.recognises(values)), None)
 
 

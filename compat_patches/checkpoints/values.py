@@ -8,8 +8,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from ..formats.minifloats import E4M3, E8M0
+from ..formats.storage import CODES
 from .dialects import Scheme
+from .dialects.row_formats import GLOBAL_SCALES, SCALES
 from .files import Checkpoint
+
+_ALL_ZEROS = "is all zeros"
 
 
 def faults_in_values(checkpoint: Checkpoint, scheme: Scheme) -> Iterator[str]:
@@ -19,18 +24,34 @@ def faults_in_values(checkpoint: Checkpoint, scheme: Scheme) -> Iterator[str]:
         names = scheme.tensor_names
         found = {field: tensors.get(name) for field, name in names.items()}
         readable = {field: t for field, t in found.items() if t is not None and t.numel() and not t.is_meta}
-        for field in ("scales", "zeros"):
-            if field in readable and (fault := _fault_in_floats(readable[field], may_be_zero=field == "zeros")):
-                yield f"{layer}.{names[field]}{where} {fault}"
+        floats = {names.get("scales"), names.get("zeros"), *SCALES, *GLOBAL_SCALES}
+        for name in sorted(tensors.keys() & floats):
+            fault = _fault_in_floats(tensors[name])
+            if fault and not (fault is _ALL_ZEROS and (name == names.get("zeros") or _is_blank(checkpoint, layer))):
+                yield f"{layer}.{name}{where} {fault}"
         is_placeholder = "g_idx" in readable and "scales" in readable and not readable["g_idx"].any()
         if is_placeholder and scheme.has_act_order(layer) and 1 not in readable["scales"].shape:
             yield f"{layer}.{names['g_idx']}{where} is all zeros, but the settings say act-order (desc_act)"
 
 
-def _fault_in_floats(tensor: Tensor, may_be_zero: bool) -> str | None:
+def _is_blank(checkpoint: Checkpoint, layer: str) -> bool:
+    """A weight of zeros may have scales of 0 in FP8 or FP4, whose codes then are 0 too."""
+    if CODES not in checkpoint.packed_layers[layer]:
+        return False
+    (codes,) = checkpoint.read([f"{layer}.{CODES}"]).values()
+    return codes.is_meta or not codes.view(torch.uint8).any()
+
+
+def _fault_in_floats(tensor: Tensor) -> str | None:
+    if tensor.is_meta or not tensor.numel():
+        return None
+    if tensor.dtype in (E4M3, *E8M0):  # in which NaN has all its bits set, but for a sign
+        byte = int(tensor.view(torch.uint8).max())
+        is_nan = byte == 0xFF or (tensor.dtype is E4M3 and int(tensor.view(torch.int8).max()) == 0x7F)
+        return "holds NaN" if is_nan else _ALL_ZEROS if byte == 0 and tensor.dtype is E4M3 else None
     if not tensor.is_floating_point() or tensor.element_size() == 1:  # a wrong type is named with the shapes
         return None
     lowest, highest = map(float, torch.aminmax(tensor))
     if not (math.isfinite(lowest) and math.isfinite(highest)):
         return "holds NaN or infinity"
-    return "is all zeros" if lowest == highest == 0 and not may_be_zero else None
+    return _ALL_ZEROS if lowest == highest == 0 else None

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     _T = TypeVar("_T")
 
 _SWITCH = dict.fromkeys(("1", "true", "on", "yes"), True) | dict.fromkeys(("0", "false", "off", "no"), False)
-_KERNELS = {name: name for name in ("auto", "triton", "torch")}
+_KERNELS = {name: name for name in ("auto", "triton", "torch", "upstream")}
 _LEVELS = {"debug": 10, "info": 20, "warning": 30, "error": 40, "critical": 50}
 _LOG = _LEVELS | {str(level): level for level in _LEVELS.values()} | {k: 20 if on else 30 for k, on in _SWITCH.items()}
 

@@ -15,6 +15,7 @@ from ..formats.sorted_gptq import in_current_order
 from ..formats.storage import Storage
 from ..old_layers import migrated
 from .binding import BINDING, note_reload, packed_forward
+from .embedding import PackedLookUp
 from .functional import dense_weight, quantized_linear
 from .holder import Holder, Wishes
 from .known_code import is_offloaded
@@ -234,7 +235,7 @@ class _UnpackedOnRead(PackedModule):
 
 
 def pack_in_place(module: Any, storage: Storage, stored: Mapping[str, Tensor]) -> None:
-    """Gives a packed weight to a module that is not a plain linear layer, such as an MoE router."""
+    """Gives a packed weight to a module that is not a plain linear layer, such as an MoE router or an embedding."""
     dtype = module.weight.dtype
     del module.weight
     module.__class__ = _unpacking_on_read(module.__class__)
@@ -248,4 +249,7 @@ def new_unpacked_on_read(dense_class: type) -> nn.Module:
 
 @functools.cache
 def _unpacking_on_read(dense_class: type) -> type:
-    return type(dense_class.__name__, (_UnpackedOnRead, dense_class), {"dense_class": dense_class})
+    bases = [dense_class]
+    if issubclass(dense_class, nn.Embedding):
+        bases = [PackedLookUp] if dense_class is nn.Embedding else [dense_class, PackedLookUp]
+    return type(dense_class.__name__, (_UnpackedOnRead, *bases), {"dense_class": dense_class})

@@ -73,6 +73,8 @@ def _forget_quantization(model: nn.Module) -> None:
     for module in model.modules():
         for name in _MARKS_OF_A_MODEL:
             vars(module).pop(name, None)
+        for name in vars(module).pop("unused_buffers", ()):
+            del module._buffers[name]
         for name in _MARKS_OF_A_CONFIG:
             getattr(vars(module).get("config"), "__dict__", {}).pop(name, None)
 

@@ -1,4 +1,4 @@
-"""Runs auto-gptq's layers on our kernels wherever a compiled extension would not run the call."""
+"""Runs auto-gptq's layers on our kernels, but where a compiled extension was asked for, or would be faster."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from compat_patches.editor import Editor, Function
 from compat_patches.record import Unrecognised
 
-from .._shared.kernel_choice import offer_kernels
+from .._shared.kernel_choice import get_buffer, left_to_extension, offer_kernels
 from .quant_linear import route_to_our_kernels
 
 
@@ -21,10 +21,13 @@ def replace_layer(module: ModuleType, editor: Editor) -> None:
     layer_class = getattr(module, "QuantLinear", None)
     if layer_class is None or not hasattr(layer_class, "QUANT_TYPE"):
         raise Unrecognised(f"{module.__name__} has no QuantLinear with a QUANT_TYPE")
-    extension_runs = _has_extension(module) and editor.kernels == "auto"
-    offer_kernels(editor, extension_runs)
+    offer_kernels(editor)
+    extension_keeps = left_to_extension(editor, _has_extension(module))
     left_to_us = _would_fall_back if layer_class.QUANT_TYPE.startswith("cuda") else _exllama_cannot_run
-    wanted = left_to_us if extension_runs else lambda layer, x: True
+
+    def wanted(layer: Any, x: Tensor | None) -> bool:
+        return not extension_keeps(get_buffer(layer, "qweight")) or left_to_us(layer, x)
+
     editor.add("QuantLinear.packed_weight", route_to_our_kernels(editor, layer_class, wanted))
     if layer_class.QUANT_TYPE.startswith("triton") and hasattr(layer_class, "warmup"):
         editor.wrap("QuantLinear.warmup", _nothing_to_tune)
@@ -64,18 +67,18 @@ def _has_extension(module: ModuleType) -> bool:
 
 
 def _would_fall_back(layer: Any, x: Tensor | None) -> bool:
-    """Even with its extension, the CUDA back end uses plain torch on the CPU, for odd widths and for many rows."""
-    if not layer.autogptq_cuda_available or not layer.qweight.is_cuda:
+    """Even with its extension, the CUDA back end uses plain torch for odd widths and for many rows."""
+    if not layer.autogptq_cuda_available:
         return True
     return isinstance(x, Tensor) and 0 < layer.kernel_switch_threshold <= math.prod(x.shape[:-1])
 
 
 def _exllama_cannot_run(layer: Any, x: Tensor | None) -> bool:
-    """It cannot on the CPU, or before its set-up, which `quantize` leaves out.
+    """It cannot before its set-up, which `quantize` leaves out.
 
     So we want every actual call, and `route_to_our_kernels` leaves exllama the layers that it has set up.
     """
-    return not layer.qweight.is_cuda or x is not None
+    return x is not None
 
 
 def _nothing_to_tune(original: Function) -> Function:

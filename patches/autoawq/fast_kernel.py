@@ -16,16 +16,16 @@ from compat_patches.formats import AwqLayout, PackedWeight
 from compat_patches.layers.binding import packed_forward
 from compat_patches.layers.functional import dense_weight, quantized_linear
 
-from .._shared.kernel_choice import get_buffer, offer_kernels
+from .._shared.kernel_choice import get_buffer, left_to_extension, offer_kernels
 
 
 def replace_layer(module: ModuleType, editor: Editor) -> None:
-    extension_runs = getattr(module, "awq_ext", None) is not None and editor.kernels == "auto"
-    offer_kernels(editor, extension_runs)
+    offer_kernels(editor)
+    extension_keeps = left_to_extension(editor, getattr(module, "awq_ext", None) is not None)
 
     def packed_weight(self: Any) -> PackedWeight | None:
         qweight = get_buffer(self, "qweight")
-        if extension_runs and qweight.is_cuda:
+        if extension_keeps(qweight):
             return None
         layout = AwqLayout(self.w_bit, self.in_features, self.out_features, self.group_size)
         tensors = {"qweight": qweight, "scales": get_buffer(self, "scales"), "zeros": get_buffer(self, "qzeros")}
@@ -40,7 +40,7 @@ def replace_layer(module: ModuleType, editor: Editor) -> None:
 
     def function_apply(original: Function) -> Function:
         def apply(cls: Any, x: Tensor, qweight: Tensor, qzeros: Tensor, scales: Tensor, *rest: Any) -> Any:
-            if extension_runs and qweight.is_cuda:
+            if extension_keeps(qweight):
                 return original(cls, x, qweight, qzeros, scales, *rest)
             bias = rest[2] if len(rest) > 2 else None  # after w_bit and group_size
             out = quantized_linear(x, _weight_of(qweight, scales, qzeros, bias))

@@ -33,7 +33,7 @@ def scaled(dtype, scale_name, method):
     "writer",
     [
         scaled(torch.float8_e4m3fn, "weight_scale", None),
-        pytest.param(scaled(torch.float8_e4m3fn, "weight_scale", "modelopt"), marks=skips_unknown_methods),
+        pytest.param(scaled(torch.float8_e4m3fn, "weight_scale", "unheard-of"), marks=skips_unknown_methods),
         pytest.param(scaled(torch.float8_e4m3fn, "alpha", "unheard-of"), marks=skips_unknown_methods),
     ],
 )

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from compat_patches.engine.settings import active
 from compat_patches.patches.probes.tiny import logit_error, logits, tiny_model
-from compat_patches.patches.transformers.loading import attempt, route
+from compat_patches.patches.transformers.loading import attempt, route, upstream
 from tests.writers import gptq
 
 from .checkpoints import make, make_with
@@ -17,10 +17,12 @@ from .checkpoints import make, make_with
 
 @pytest.fixture
 def attempts(monkeypatch):
-    """Whether each run of transformers' `from_pretrained` had our quantizer. Upstream is taken to lack no package."""
+    """Whether each run of transformers' `from_pretrained` had our quantizer. Upstream is asked for, and lacks nothing."""
     runs, run = [], attempt.Attempt.run
     monkeypatch.setattr(attempt.Attempt, "run", lambda self, load: runs.append(bool(self.quantizer)) or run(self, load))
     monkeypatch.setattr(route, "missing_requirement", lambda method: None)
+    monkeypatch.setattr(upstream, "missing_requirement", lambda method: None)
+    monkeypatch.setattr(active, "kernels", "upstream")
     return runs
 
 
@@ -50,21 +52,31 @@ def test_a_zero_point_of_0_goes_straight_to_ours(attempts, tmp_path):
     assert attempts == [True]
 
 
-def test_asking_for_our_kernels_takes_our_loader(checkpoint, attempts, monkeypatch):
-    monkeypatch.setattr(active, "kernels", "triton")
-    attempts.clear()
-    checkpoint.load()
-    assert attempts == [True]
+@pytest.mark.parametrize(
+    ("kernels", "asked", "accelerator", "is_ours"),
+    [
+        ("auto", None, None, True),
+        ("auto", {"backend": "autoawq", "exllama_config": {"version": 1}}, None, True),
+        ("auto", {"backend": "marlin"}, None, False),
+        ("auto", {"exllama_config": {"version": 2}}, None, False),
+        ("auto", {"do_fuse": True}, None, False),
+        ("auto", None, "xpu", False),
+        ("triton", {"backend": "marlin"}, "xpu", True),
+        ("upstream", None, None, False),
+    ],
+)
+def test_whose_loader_goes_first(kernels, asked, accelerator, is_ours, checkpoint, method, attempts, monkeypatch):
+    """Running out of memory ends the load, and is not tried again."""
 
-
-def test_running_out_of_memory_is_not_tried_again(checkpoint, attempts):
     def load(**options):
         raise torch.cuda.OutOfMemoryError("CUDA out of memory")
 
+    monkeypatch.setattr(active, "kernels", kernels)
+    monkeypatch.setattr(upstream, "_accelerator", lambda: accelerator and torch.device(accelerator))
     attempts.clear()
     with pytest.raises(torch.cuda.OutOfMemoryError):
-        route.route(load, checkpoint.folder, {})
-    assert attempts == [False]
+        route.route(load, checkpoint.folder, {"quantization_config": asked and {"quant_method": method, **asked}})
+    assert attempts == [is_ours]
 
 
 @pytest.mark.parametrize("names", [["qweight"], ["qweight", "qzeros", "scales"], ["B", "s"]])

@@ -67,15 +67,13 @@ def test_a_transform_that_is_already_in_the_weights_loads(tmp_path):
 @pytest.mark.parametrize(
     ("method", "path", "value", "reason"),
     [
-        ("compressed-tensors", f"{GROUP}.input_activations", {"num_bits": 8}, "activations"),
-        ("compressed-tensors", "format", "nvfp4-pack-quantized", "nvfp4"),
-        ("compressed-tensors", "kv_cache_scheme", {"num_bits": 8}, "KV cache"),
+        ("compressed-tensors", "format", "mxfp6-pack-quantized", "mxfp6"),
         ("auto-round", "data_type", "mx_fp", "not integers"),
         ("auto-round", "act_bits", 8, "activations"),
         ("gptq", "quant_method", "bitsandbytes", "bitsandbytes"),
     ],
 )
-def test_what_is_not_integer_weights_alone_is_left_to_transformers(method, path, value, reason, tmp_path):
+def test_another_kind_of_model_is_left_to_transformers(method, path, value, reason, tmp_path):
     assert reason in find_packed(source_for(changed(tmp_path, method, path, value).folder, {})).reason
 
 

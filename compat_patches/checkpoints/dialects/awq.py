@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...formats import AwqLayout
-from ...formats.storage import Storage
+from ...formats.storage import SignedAwqStorage, Storage
 from .qweight import QweightScheme
 from .scheme import LayerTensors
 
@@ -31,7 +31,7 @@ class AwqScheme(QweightScheme):
 
     @property
     def writer(self) -> str:
-        return super().writer or "AutoAWQ, or a tool that writes as it does"
+        return "AMD Quark" if self._is_by_quark else super().writer or "AutoAWQ, or a tool that writes as it does"
 
     @property
     def preferred_files(self) -> list[str]:
@@ -39,7 +39,19 @@ class AwqScheme(QweightScheme):
 
     def storage(self, layer: str, in_features: int, out_features: int, tensors: LayerTensors) -> Storage:
         own = self._settings_of(layer, in_features)
-        return Storage(AwqLayout(own["bits"], in_features, out_features, own["group_size"]))
+        layout = AwqLayout(own["bits"], in_features, out_features, own["group_size"])
+        return SignedAwqStorage(layout) if self._is_signed else Storage(layout)
+
+    def peculiarity(self, layer: str, tensors: LayerTensors) -> str | None:
+        return "Quark's symmetric codes are signed" if self._is_signed else None
 
     def says_dense(self, layer: str) -> bool:
         return any(part in layer for part in self.values.get("modules_to_not_convert") or ())
+
+    @property
+    def _is_by_quark(self) -> bool:
+        return "pack_method" in self.values
+
+    @property
+    def _is_signed(self) -> bool:
+        return self._is_by_quark and not self.values.get("zero_point", True)

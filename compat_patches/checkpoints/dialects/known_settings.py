@@ -13,7 +13,7 @@ def names(*lines: str) -> frozenset[str]:
 READ = names(
     "quant_method bits group_size sym desc_act version format checkpoint_format is_marlin_format packing_format",
     "backend pack_dtype dynamic extra_config meta provider model_file_base_name modules_to_not_convert",
-    "modules_in_block_to_quantize",
+    "modules_in_block_to_quantize export",
 )
 
 OF_NO_EFFECT = names(
@@ -27,7 +27,7 @@ OF_NO_EFFECT = names(
     "parallel_packing device offload_to_disk offload_to_disk_path model_name_or_path",
     # The same, by auto-round.
     "iters lr minmax_lr amp nsamples n_samples seqlen train_bs gradient_accumulate_steps low_gpu_mem_usage",
-    "enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input use_quant_input enable_alg_ext",
+    "enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input use_quant_input enable_alg_ext model_free",
     # Which of upstream's kernels to run.
     "use_exllama disable_exllama exllama_config use_cuda_fp16 max_input_length do_fuse fuse_max_seq_len",
     "modules_to_fuse",
@@ -36,12 +36,12 @@ OF_NO_EFFECT = names(
     "super_group_size",
 )
 
+ROTATIONS = names("rotation rotation_config rotation_configs spinquant_config")
+
 # A setting -> the values under which it changes nothing, besides null, and what any other value asks for.
 CHANGE_THE_ARITHMETIC: dict[str, tuple[tuple[Any, ...], str]] = {
-    "rotation": ((), "a rotation of the activations"),
-    "rotation_config": ((), "a rotation of the activations"),
-    "rotation_configs": ((), "a rotation of the activations"),
-    "spinquant_config": ((), "a rotation of the activations"),
+    **dict.fromkeys(sorted(ROTATIONS), ((), "a rotation of the activations")),
+    "pack_method": (("reorder",), "codes in another order than AWQ's"),  # Quark's
     "adapter": ((), "an adapter that corrects the weights"),
     "activation": ((), "quantized activations"),
     "act_bits": ((16, 32), "quantized activations"),

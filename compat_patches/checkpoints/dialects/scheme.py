@@ -11,7 +11,12 @@ from torch import Tensor
 from ...formats.storage import Storage
 
 LayerTensors = Mapping[str, Tensor]  # by their names within the layer, such as `qweight`
+Block = tuple[int, int]  # how many outputs and inputs share a scale. 0 is all of them
 _UNKNOWN = "which is a setting that compat_patches does not know. If it does not change the arithmetic, remove it"
+
+
+class NoPlace(ValueError):
+    """The tensors may be sound, but none of our layers can hold them."""
 
 
 class Scheme(ABC):
@@ -26,6 +31,7 @@ class Scheme(ABC):
     tensor_names: ClassVar[Mapping[str, str]]  # a field of `PackedWeight` -> what these checkpoints call it
     codes_name: ClassVar[str]  # what they call the tensor that holds the codes
     library: ClassVar[str]  # the module that wrote them, and that transformers' own loader needs
+    kept_files: ClassVar[tuple[str, ...]] = ()  # of settings that other engines read, and that a save writes again
 
     def __init__(self, values: Mapping[str, Any], file_of: Mapping[str, str] | None = None) -> None:
         """`file_of` names the file of each setting that does not come from config.json."""
@@ -40,10 +46,11 @@ class Scheme(ABC):
     @classmethod
     def is_packed_layer(cls, tensors: LayerTensors) -> bool:
         """Words of codes are integers: a dense model is free to give a tensor of floats the same name."""
-        return cls.codes_name in tensors and not tensors[cls.codes_name].is_floating_point()
+        codes = tensors.get(cls.codes_name)
+        return codes is not None and (codes.element_size() == 1 or not codes.is_floating_point())
 
     def out_of_scope(self) -> str | None:
-        """Why this is no model of packed integer weights and float activations. It is then not ours to judge."""
+        """Why this is no model of packed weights of a kind that we read. It is then not ours to judge."""
         return None
 
     @abstractmethod
@@ -66,6 +73,15 @@ class Scheme(ABC):
 
     @abstractmethod
     def storage(self, layer: str, in_features: int, out_features: int, tensors: LayerTensors) -> Storage: ...
+
+    def blocks(self, layer: str) -> list[Block]:
+        """Those that the settings allow for this layer, if it is of FP8, int8 or FP4. The likeliest comes first."""
+        return []
+
+    @property
+    def rounds_activations(self) -> bool:
+        """Whether the settings quantize activations or the KV cache too, which our layers leave undone."""
+        return False
 
     def has_act_order(self, layer: str) -> bool:
         """Whether the layer cannot be read without its `g_idx`."""
@@ -122,6 +138,10 @@ class Scheme(ABC):
     def _group_size_faults(self, path: str, size: object) -> Iterator[str]:
         if type(size) is not int or (size < 1 and size != -1):
             yield self._fault(path, size, "but must be a positive whole number or -1")
+
+    def _block_faults(self, path: str, block: object) -> Iterator[str]:
+        if not isinstance(block, (list, tuple)) or [type(size) is int and size > 0 for size in block] != [True, True]:
+            yield self._fault(path, block, "but must be two positive whole numbers")
 
 
 def is_table(value: object) -> bool:

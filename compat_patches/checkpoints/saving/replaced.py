@@ -34,7 +34,7 @@ class _Model:
             self.scheme = (read_scheme(self.source, self.settings) or [None])[0]
             # Settings in a file of their own may have been left with a dense model, and are then not that model's.
             if self.scheme and not self.settings:
-                is_packed = open_checkpoint(self.source, self.scheme.base_names).packed_layers
+                is_packed = open_checkpoint(self.source, self.scheme.base_names).by_layer().packed_layers
                 self.scheme = self.scheme if is_packed else None
 
     def weights(self, variant: str | None) -> set[str]:

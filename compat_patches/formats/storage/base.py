@@ -13,6 +13,13 @@ from ..form import Transform
 from ..layout import Layout, TensorSpec
 from ..weight import PackedWeight
 
+# These round activations or the KV cache. Layers run without that, and keep them only to be saved again.
+ACTIVATION_SCALES = (
+    *("input_scale", "input_global_scale", "input_zero_point", "input_scale_ub", "activation_scale", "act_scale"),
+    *("qscale_act", "output_scale", "output_zero_point", "kv_scale", "prob_output_scale", "k_bias", "v_bias"),
+    *(f"{operand}_{kind}" for operand in "qkv" for kind in ("scale", "global_scale", "zero_point")),
+)
+
 
 class Part(NamedTuple):
     """One of a file's tensors, as one of those that the layout declares."""

@@ -21,8 +21,9 @@ from torch import Tensor
 from ..affine import AffineLayout
 from ..form import Transform
 from ..layout import TensorSpec
-from .base import Part, Storage
+from .base import ACTIVATION_SCALES, Part, Storage
 from .gptq_zeros import symmetric_zeros
+from .rows import CODES
 
 
 class Transposed(Transform):
@@ -77,10 +78,52 @@ class CompressedTensorsStorage(Storage):
         return specs
 
     def records(self) -> Mapping[str, object]:
-        shape = {"weight_shape": [self.layout.out_features, self.layout.in_features]}
-        return shape if self.has_g_idx else {**shape, "weight_g_idx": None}  # it may be there, filled with -1
+        unused = ACTIVATION_SCALES if self.has_g_idx else ("weight_g_idx", *ACTIVATION_SCALES)  # that may be all -1
+        return {"weight_shape": [self.layout.out_features, self.layout.in_features], **dict.fromkeys(unused)}
 
     def implied(self, device: torch.device) -> dict[str, Tensor]:
         if self.zero_point_type is not None:
             return {}
         return {"zeros": symmetric_zeros(self.layout.bits, self.layout.groups, self.layout.out_features, device)}
+
+
+class SignedBytes(Transform):
+    def apply(self, stored: Tensor) -> Tensor:
+        return (stored ^ -128).contiguous().view(torch.int32).T
+
+    def invert(self, tensor: Tensor) -> Tensor:
+        return tensor.T.contiguous().view(torch.int8) ^ -128
+
+
+@dataclass(frozen=True)
+class ForEachOutput(Transform):
+    """Repeats a tensor's only scale or zero point, and then applies `then`."""
+
+    then: Transform
+    outputs: int
+    shape: tuple[int, ...]
+
+    def apply(self, stored: Tensor) -> Tensor:
+        return self.then.apply(stored.reshape(1, 1).repeat(self.outputs, 1))
+
+    def invert(self, tensor: Tensor) -> Tensor:
+        return self.then.invert(tensor)[0].reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class SignedBytesStorage(CompressedTensorsStorage):
+    """`int-quantized` with zero points or act-order. The codes are int8 [N, K], and so four to a word of the layout."""
+
+    lone_shape: tuple[int, ...] | None  # of the scale, if the whole tensor has one
+
+    def parts(self) -> dict[str, Part]:
+        _, *others = super().parts().items()
+        if (shape := self.lone_shape) is not None:
+            outputs = self.layout.out_features
+            others = [(name, Part(own, then and ForEachOutput(then, outputs, shape))) for name, (own, then) in others]
+        return {CODES: Part("qweight", SignedBytes()), **dict(others)}
+
+    def specs(self) -> dict[str, TensorSpec]:
+        specs = {**super().specs(), CODES: TensorSpec(self.layout.shape[::-1], (torch.int8,))}
+        lone = specs.keys() & {"weight_scale", "weight_zero_point"} if self.lone_shape is not None else ()
+        return {**specs, **{name: specs[name]._replace(shape=self.lone_shape or ()) for name in lone}}

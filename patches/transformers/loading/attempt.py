@@ -145,7 +145,8 @@ class PackedAttempt(Attempt):
 
 
 def _has_codes(keys: Iterable[str]) -> bool:
-    endings = tuple({f".{dialect.codes_name}" for dialect in DIALECTS.values()})
+    """ModelOpt's are called `weight`, and are known by their scales."""
+    endings = (".weight_scale", "_weight_scale", *{f".{dialect.codes_name}" for dialect in DIALECTS.values()})
     return any(key.endswith(endings) for key in keys)
 
 

@@ -50,7 +50,15 @@ class Found:
         checkpoint = open_checkpoint(self.source, self.scheme.base_names, self.entry, self.read)
         with suppress(OSError, ValueError):  # the caller has brought a config
             checkpoint = replace(checkpoint, config=self.source.read_json(CONFIG))
-        return checkpoint
+        return checkpoint.by_layer()
+
+    def kept_files(self) -> dict[str, Any]:
+        """The content of each, by its name."""
+        kept = {}
+        for name in self.scheme.kept_files:
+            with suppress(OSError, ValueError):  # config.json has the settings, or we would not be here
+                kept[name] = self.source.read_json(name)
+        return {name: content for name, content in kept.items() if content}
 
     def faults_of_settings(self) -> list[str]:
         """The patterns come first, since the dialect compiles them."""
@@ -123,7 +131,7 @@ def find_packed(source: Source, read: Reader = read_file, may_guess: bool = Fals
     if scheme is None:
         reason = f"its method is {method_of(settings)}" if settings else "it is not quantized"
         return _not_ours(reason, source, settings, entry)
-    if why := scheme.out_of_scope() or asks_for_upstream(scheme, declared, request):
+    if why := scheme.out_of_scope() or asks_for_upstream(scheme, declared, source.options):
         return _not_ours(why, source, settings, entry)
     found = Found(source, declared, requested, scheme, contradictions, entry, read)
     is_packed = declared or _has_packed_layers(lambda: found.checkpoint)
@@ -148,6 +156,6 @@ def _not_ours(reason: str, source: Source, settings: Mapping[str, Any], entry: s
 
 def _has_packed_layers(open_it: Callable[[], Checkpoint]) -> bool:
     try:
-        return bool(open_it().packed_layers)
+        return bool(open_it().by_layer().packed_layers)
     except OSError:
         return False

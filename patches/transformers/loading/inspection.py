@@ -169,7 +169,7 @@ def _inspect_packed(found: Found, result: Inspection) -> None:
         return
 
     model = _empty_model(found.source)
-    names, layers, faults = make_skeleton(model, checkpoint, scheme, {})
+    names, layers, faults, _ = make_skeleton(model, checkpoint, scheme, {})
     packed = {f"{name.rpartition('.')[0]}.weight" for key, name in names.items() if _is_packed(key, checkpoint)}
     gaps = unfilled(model, {*names.values(), *packed, *release.merged_names(model, names.values())})
     result.faults += [*faults, *faults_of_gaps(gaps)]

@@ -12,13 +12,16 @@ import torch
 from transformers.utils.quantization_config import QuantizationConfigMixin, QuantizationMethod
 
 from compat_patches.checkpoints.checks import refuse
-from compat_patches.checkpoints.dialects import Scheme
+from compat_patches.checkpoints.dialects import NoPlace
 from compat_patches.checkpoints.files import Checkpoint
 from compat_patches.checkpoints.fill import Place, fill
 from compat_patches.editor import Function
 from compat_patches.engine.versions import is_at_least
+from compat_patches.formats.storage import CODES
 
 from ..base_quantizer import BaseQuantizer
+from .found import Found
+from .on_disk import lend
 from .parallel import Placed, fill_shares
 from .release import release
 from .skeleton import has_packed_experts, make_skeleton
@@ -57,12 +60,20 @@ class PackedQuantizer(BaseQuantizer):
 
     _may_compile = True
 
-    def __init__(self, scheme: Scheme, checkpoint: Checkpoint, options: Mapping[str, Any]) -> None:
+    def __init__(self, found: Found, options: Mapping[str, Any]) -> None:
+        scheme, checkpoint, self.kept_files = found.scheme, found.checkpoint, found.kept_files()
         # save_pretrained gives the weights' file transformers' name, which auto-gptq tries where none is set.
         renamed = dict.fromkeys({"model_file_base_name"} & scheme.values.keys())
         super().__init__(PackedConfig(**{**scheme.values, **renamed}), pre_quantized=True)
         self.entry, self._method = checkpoint.entry, self.quantization_config.quant_method
         self._scheme, self._checkpoint, self._options = scheme, checkpoint, options
+
+    def update_dtype(self, dtype: Any) -> Any:
+        """For transformers 4, which has none unless the caller names one. Models of FP8 or FP4 may overflow float16."""
+        has_rows = any(CODES in tensors for tensors in self._checkpoint.packed_layers.values())
+        return super().update_dtype(dtype or (torch.bfloat16 if has_rows else None))
+
+    update_torch_dtype = update_dtype
 
     @property
     def is_compileable(self) -> bool:
@@ -81,27 +92,35 @@ class PackedQuantizer(BaseQuantizer):
         self._may_compile = is_at_least("transformers", "4.56") or not (has_experts or is_hybrid)
         with torch._C.DisableTorchFunction():  # transformers' default device is a mode, which slows every call
             self._skeleton = make_skeleton(model, self._checkpoint, self._scheme, self._options)
-        refuse(*self._skeleton.faults)
+        refuse(*self._skeleton.faults, kind=NoPlace if self._skeleton.lacks_places else ValueError)
         self._planned_dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
 
     def load_weights(self, load: Function, call: inspect.BoundArguments) -> Any:
         """Makes this call of `_load_pretrained_model`. Layers that stay on disk are left to it and to accelerate."""
         model, device_map = call.arguments["model"], release.device_map_of(call) or {"": "cpu"}
-        names, layers, _ = self._skeleton
+        names, layers, checkpoint = self._skeleton.names, self._skeleton.layers, self._checkpoint
         devices = [_device_of(f"{layer.path}.{next(iter(layer.tensors))}", device_map) for layer in layers]
         has_gpu = any(str(device) not in ("cpu", "disk") for device in device_map.values())
         places = {on: Place(torch.device(on), has_gpu and str(on) == "cpu") for on in set(devices) - {"disk"}}
         ours = [(layer, places[device]) for layer, device in zip(layers, devices) if device in places]
-        with release.leaving_out([layer for layer, _ in ours], call):
+        renamed = [
+            layer
+            for layer, device in zip(layers, devices)
+            if device == "disk" and any(f"{layer.key}.{name}" in checkpoint.origins for name in layer.tensors)
+        ]
+        if not self._options.get("offload_buffers", True):  # so accelerate will leave them where they are
+            ours, renamed = [*ours, *((layer, Place(torch.device("cpu"), False)) for layer in renamed)], []
+        self._to_lend = [(layer, checkpoint) for layer in renamed]
+        with release.leaving_out([*(layer for layer, _ in ours), *renamed], checkpoint, call):
             returned = load(*call.args, **call.kwargs)
         outcome = release.read_outcome(returned)
-        for batch in _with_values(ours, self._checkpoint):
+        for batch in _with_values(ours, checkpoint):
             fill(fill_shares(model, batch, outcome.missing))
         for bias in (layer.module.bias for layer in layers if "bias" in layer.tensors):
             vars(bias)["_is_hf_initialized"] = True  # or its parent may give it random values, as Falcon-Mamba's does
 
         packed = {f"{layer.path}.{name}" for layer in layers for name in layer.tensors if name != "bias"}
-        others = {name: self._checkpoint.tensors[key] for key, name in names.items() if name not in packed}
+        others = {name: checkpoint.tensors[key] for key, name in names.items() if name not in packed}
         for name in packed & outcome.on_disk.keys():
             if "safetensors_file" in outcome.on_disk[name]:
                 outcome.on_disk[name].pop("dtype", None)  # or it would be cast to the model's, packed words too
@@ -112,6 +131,8 @@ class PackedQuantizer(BaseQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         self.quantization_config.quant_method = self._method
+        for layer, checkpoint in vars(self).pop("_to_lend", ()):
+            lend(layer, checkpoint)
         # With this mark, Jamba and Falcon-Mamba call a layer and then read its bias, which offloading has taken back.
         if any(parameter.is_meta for parameter in model.parameters()):
             vars(model.config).pop("_is_quantized", None)

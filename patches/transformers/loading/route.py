@@ -1,7 +1,7 @@
 """Chooses the loader for one call of `from_pretrained`, from the settings and the tensors.
 
-A dense model, and a method that is not ours, go to transformers, and the result is checked. So does an AWQ or GPTQ
-checkpoint that its own loader is expected to read, since a compiled extension may then run it. Ours takes the rest.
+A dense model, and a method that is not ours, go to transformers, and the result is checked. Ours takes the rest, unless
+the caller asks for upstream's kernels or we have none for the accelerator. Either loader may then relieve the other.
 """
 
 from __future__ import annotations
@@ -14,20 +14,32 @@ from typing import Any
 import torch
 
 from compat_patches.checkpoints.checks import refusals_of, refuse
-from compat_patches.checkpoints.dialects import DIALECTS
+from compat_patches.checkpoints.dialects import DIALECTS, NoPlace
 from compat_patches.checkpoints.settings import method_of
 from compat_patches.checkpoints.source import CONFIG, Source
 from compat_patches.editor import Function
 from compat_patches.engine.messages import latest_note, note, summary_of
-from compat_patches.engine.settings import active
 
 from ..._shared.export import dequantize_model
 from ..._shared.hub import HubSource, require_base_in_reach, source_for
+from ..._shared.kernel_choice import back_end_is_named
+from ..._shared.scoped import setting
 from .attempt import Attempt, PackedAttempt
 from .found import Found, NotOurs, find_packed
 from .parallel import parallel_obstacle, parallel_option
 from .quantizer import PackedQuantizer
-from .upstream import GOES_FIRST, asks_for_dense, drawback, misreading, missing_requirement
+from .upstream import (
+    BY_A_LIBRARY,
+    asks_for_dense,
+    library_that_loads,
+    misreading,
+    missing_requirement,
+    named_back_end,
+    why_no_fallback,
+    wish_for_upstream,
+)
+
+_OUT_OF_MEMORY = (MemoryError, torch.cuda.OutOfMemoryError)
 
 
 class _IsPacked(Exception):
@@ -70,12 +82,11 @@ def why_not_upstream(found: Found) -> str | None:
         return missing_requirement(scheme.method)
     if _is_to_be_dense(found):
         return "quantization_config asks for dense weights, and it may leave experts random"
-    if option := parallel_option(found.source.options):
+    if not wish_for_upstream(scheme.method, found.declared, found.source.options):
+        return "its layers would not run on our kernels"
+    if (option := parallel_option(found.source.options)) and scheme.library != "transformers":
         return f"it would not shard the packed layers as {option} asks"
-    if active.kernels == "triton":
-        return "COMPAT_PATCHES_KERNELS asks for our kernels"
-    known = drawback(scheme.method) or missing_requirement(scheme.method)
-    return known or misreading(scheme, found.declared, found.checkpoint)
+    return missing_requirement(scheme.method) or misreading(scheme, found.declared, found.checkpoint)
 
 
 def obstacle_to_ours(found: Found) -> str | None:
@@ -95,15 +106,13 @@ def faults_of_route(found: Found, reason: str) -> Iterator[str]:
 
 
 def describe_routes() -> str:
+    theirs = [dialect.title for method, dialect in DIALECTS.items() if library_that_loads(method)]
+    ours = [dialect.title for dialect in DIALECTS.values() if dialect.title not in theirs]
     routes = [
-        f"{dialect.title} goes to our loader, since transformers' cannot run: {reason}"
-        if (reason := missing_requirement(method))
-        else f"{dialect.title} goes to transformers' loader, and to ours if that does not fit the checkpoint"
-        for method, dialect in DIALECTS.items()
-        if method in GOES_FIRST
+        theirs and f"transformers' loader goes first for {', '.join(theirs)}",
+        ours and f"our loader reads {', '.join(ours)}",
     ]
-    always = ", ".join(dialect.title for method, dialect in DIALECTS.items() if method not in GOES_FIRST)
-    return "; ".join(filter(None, [*routes, f"{always} go to our loader", latest_note("loader")]))
+    return "; ".join(str(part) for part in (*routes, latest_note("loader")) if part)
 
 
 def _same_commit(named: Source, read: Source, must_bind: bool) -> dict[str, Any]:
@@ -157,20 +166,39 @@ def _after_downloading(found: Found, options: dict[str, Any]) -> dict[str, Any]:
 
 def _load_packed(load: Function, found: Found, options: dict[str, Any]) -> Any:
     reason = why_not_upstream(found)
-    if reason is None and found.scheme.method not in GOES_FIRST:  # their layers' tensors are not those of the file
-        return Attempt(options, found.scheme.values).run(load)
+    if reason is None and obstacle_to_ours(found) and found.scheme.method not in BY_A_LIBRARY:
+        return _load_with_theirs(load, found, options)
+    has_tried_theirs = reason is None
     if reason is None:
         try:
-            loaded = PackedAttempt(options, found.scheme.values, found.checkpoint).run(load)
+            return _load_with_theirs(load, found, options)
         except Exception as error:  # the last resort: upstream has more ways to fail than can be foreseen
-            if isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError)) or _names_an_option(error, options):
+            if isinstance(error, _OUT_OF_MEMORY) or _names_an_option(error, options):
                 raise
             reason = f"it stopped with {summary_of(error)}"
-        else:
-            note("loader", f"transformers' loader read {found.source.name}")
-            return loaded
         gc.collect()  # the model that it had begun
-    return (_load_dense if _is_to_be_dense(found) else _load_with_ours)(load, found, options, reason)
+    try:
+        return (_load_dense if _is_to_be_dense(found) else _load_with_ours)(load, found, options, reason)
+    except NoPlace as error:
+        if has_tried_theirs or why_no_fallback(found.scheme, found.checkpoint):
+            raise
+        refusal = str(error)
+    try:
+        return _load_with_theirs(load, found, options, f", because for ours {refusal}")
+    except (ValueError, RuntimeError, ImportError) as error:
+        if isinstance(error, _OUT_OF_MEMORY):
+            raise
+        raise ValueError(f"{refusal}. transformers' own loader stopped too, with {summary_of(error)}") from error
+
+
+def _load_with_theirs(load: Function, found: Found, options: dict[str, Any], why: str = "") -> Any:
+    values, is_named = found.scheme.values, bool(named_back_end(found.declared, options.get("quantization_config")))
+    has_files_tensors = found.scheme.method in BY_A_LIBRARY
+    attempt = PackedAttempt(options, values, found.checkpoint) if has_files_tensors else Attempt(options, values)
+    with setting(back_end_is_named, is_named):
+        loaded = attempt.run(load)
+    note("loader", f"transformers' loader read {found.source.name}{why}")
+    return loaded
 
 
 def _load_dense(load: Function, found: Found, options: dict[str, Any], reason: str) -> Any:
@@ -178,7 +206,7 @@ def _load_dense(load: Function, found: Found, options: dict[str, Any], reason: s
     try:
         dequantize_model(loaded[0] if isinstance(loaded, tuple) else loaded)
     except (ValueError, MemoryError):  # it is offloaded or sharded, or would have to be. transformers plans for that
-        if missing_requirement(found.scheme.method):
+        if missing_requirement(found.scheme.method) or misreading(found.scheme, found.declared, found.checkpoint):
             raise
     else:
         return loaded
@@ -192,8 +220,8 @@ def _names_an_option(error: Exception, options: dict[str, Any]) -> bool:
 
 
 def _load_with_ours(load: Function, found: Found, options: dict[str, Any], reason: str) -> Any:
-    refuse(*faults_of_route(found, reason))
-    quantizer = PackedQuantizer(found.scheme, found.checkpoint, options)
+    refuse(*faults_of_route(found, reason), kind=ValueError if found.checkpoint.packed_layers else NoPlace)
+    quantizer = PackedQuantizer(found, options)
     # Packed tensors are buffers, which accelerate would otherwise keep on the GPU when it offloads their layer.
     options = {"offload_buffers": True, **options, "quantization_config": quantizer.quantization_config}
     options.pop("low_cpu_mem_usage", None)  # our layers start empty, which transformers 4 fills only with it

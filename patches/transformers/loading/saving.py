@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from contextvars import ContextVar
 from pathlib import Path
 from types import SimpleNamespace
@@ -24,6 +24,7 @@ from ..._shared.hub import source_for
 from ..._shared.quantizing.saved_config import add_older_names, editing_config
 from ..._shared.scoped import bound, setting, substituted
 from .found import Found, find_packed
+from .writing import writing_as_stored
 
 _BARRIER = "barrier_after_gathered_checkpoint_save"
 
@@ -47,17 +48,20 @@ def saving_safely(original: Function) -> Function:
         # With an adapter loaded, transformers saves only that. A distributed checkpoint is written by all ranks.
         if not is_ours or getattr(self, "_hf_peft_config_loaded", False) or kwargs.get("distributed_checkpoint"):
             return original(self, save_directory, *args, **kwargs)
-        options, afterwards = bound(original, self, save_directory, *args, **kwargs).arguments, _Afterwards(folder)
+        call, afterwards = bound(original, self, save_directory, *args, **kwargs), _Afterwards(folder)
+        options = call.arguments
         if folder.is_file():  # which transformers only logs
             raise NotADirectoryError(f"Cannot save the model in {folder}, which is a file.")
         if options.get("push_to_hub"):  # by default the folder's name
-            kwargs.setdefault("repo_id", folder.name)
+            options["kwargs"].setdefault("repo_id", folder.name)
         try:
             with replacing_model(folder, options.get("variant")) as staged, ExitStack() as changes:
                 changes.enter_context(setting(_afterwards, afterwards))
                 changes.enter_context(substituted(modeling_utils, **_putting_off_the_model_card()))
                 changes.enter_context(substituted(self, **_methods_for_saving(self), **_conversions_for_saving(self)))
-                original(self, str(staged), *args, **kwargs)
+                options["save_directory"] = str(staged)
+                with writing_as_stored(self, staged, call) if is_packed else nullcontext():
+                    original(*call.args, **call.kwargs)
                 if (staged / "config.json").exists() and is_packed:  # only the main process writes it
                     with editing_config(staged) as settings:
                         add_older_names(settings)
@@ -135,7 +139,8 @@ def _conversions_for_saving(model: Any) -> dict[str, list[Any]]:
     """transformers 5 rejoins what it split on loading, such as q, k and v. That would garble packed tensors."""
     if not (steps := getattr(model, "_weight_conversions", None)):
         return {}
-    keys = [f"{path}.qweight" for path, module in model.named_modules() if isinstance(module, PackedModule)]
+    layers = ((path, module) for path, module in model.named_modules() if isinstance(module, PackedModule))
+    keys = [f"{path}.{next(iter(module.storage.parts()))}" for path, module in layers]
 
     def touches_packed(step: Any) -> bool:
         reverse = step.reverse_transform()

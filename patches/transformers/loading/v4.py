@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
 from safetensors import safe_open
@@ -13,7 +13,9 @@ from torch import Tensor
 from transformers import modeling_utils
 
 from compat_patches.checkpoints.build import PackedLayer
+from compat_patches.checkpoints.files import Checkpoint
 from compat_patches.engine.versions import is_at_least
+from compat_patches.formats.storage import ACTIVATION_SCALES
 
 from ..._shared.scoped import Overlay, substituted
 from . import v4_experts
@@ -34,8 +36,10 @@ def device_map_of(call: inspect.BoundArguments) -> Any:
     return call.arguments["device_map"]
 
 
-def leaving_out(layers: Sequence[PackedLayer], call: inspect.BoundArguments) -> AbstractContextManager[None]:
-    return withholding(layers, call, opens_files=False)
+def leaving_out(
+    layers: Sequence[PackedLayer], checkpoint: Checkpoint, call: inspect.BoundArguments
+) -> AbstractContextManager[None]:
+    return withholding(layers, checkpoint, call, opens_files=False)
 
 
 def renamer(model: Any, key_mapping: dict[str, str] | None) -> Callable[[str], str]:
@@ -76,13 +80,15 @@ def _mark_loaded_modules(model: Any, state_dict_keys: Iterable[str]) -> dict[str
 
 
 def correct_dtypes(model: Any, stored: Mapping[str, Tensor], planned: Mapping[str, Any], outcome: LoadOutcome) -> None:
-    """transformers casts every float to the model's dtype, AWQ's activation scales too, and on disk any tensor."""
+    """transformers casts every float to the model's dtype, the scales of activations too, and on disk any tensor."""
     dtype = model.dtype
     for name, tensor in stored.items():
+        path, _, kind = name.rpartition(".")
+        is_scale = kind == "scales" or (kind in ACTIVATION_SCALES and name not in planned)
         if "safetensors_file" in outcome.on_disk.get(name, ()):
-            if name.endswith(".scales") or not tensor.is_floating_point():
+            if is_scale or not tensor.is_floating_point():
                 outcome.on_disk[name].pop("dtype", None)
-        elif name.endswith(".scales") and tensor.dtype != dtype:
-            layer = model.get_submodule(name.removesuffix(".scales"))
-            if not layer.scales.is_meta:
-                layer.scales = tensor.to(layer.scales.device, copy=True)
+        elif is_scale and tensor.dtype != dtype:
+            with suppress(AttributeError):  # the model has no place for it
+                if not (held := getattr(layer := model.get_submodule(path), kind)).is_meta:
+                    setattr(layer, kind, tensor.to(held.device, copy=True))

@@ -45,15 +45,16 @@ class ParallelLinears(nn.ModuleList):
         return torch.cat([expert(rows) for expert, rows in zip(self, inputs.split(expert_size))])
 
 
-def separate_experts(model: nn.Module, checkpoint: Checkpoint) -> None:
-    """For an empty model."""
-    unfuse_experts(model)  # Llama 4
+def separate_experts(model: nn.Module, checkpoint: Checkpoint, wanted: Callable[[str], bool]) -> None:
+    """For an empty model. `wanted` gets the path of each module of stacked experts."""
+    unfuse_experts(model, wanted)  # Llama 4
     is_by_projection = any(".input_linear." in layer for layer in checkpoint.packed_layers)
-    for parent in list(model.modules()):
+    for path, parent in list(model.named_modules()):
         for name, child in parent._modules.items():
             kind = type(child).__name__
-            if kind in ("GptOssExperts", "Qwen3VLMoeTextExperts"):
-                parent._modules[name] = _of_stacks(child)
+            if kind in ("GptOssExperts", "Qwen3VLMoeTextExperts") and wanted(f"{path}.{name}"):
+                parent._modules[name] = experts = _of_stacks(child)
+                vars(experts)["fused_path"] = f"{path}.{name}"
             elif kind.startswith("GraniteMoe") and kind.endswith("ParallelExperts") and is_by_projection:
                 parent._modules[name] = _parallel_linears(child)
             elif kind.startswith("GraniteMoe") and kind.endswith("MoE") and not is_by_projection:

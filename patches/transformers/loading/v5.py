@@ -21,8 +21,8 @@ from .upstream import LoadOutcome
 from .withhold import withholding
 
 
-def separate_experts(model: Any, checkpoint: Checkpoint) -> None:
-    unfuse_experts(model)
+def separate_experts(model: Any, checkpoint: Checkpoint, wanted: Callable[[str], bool]) -> None:
+    unfuse_experts(model, wanted)
 
 
 def read_outcome(returned: Any) -> LoadOutcome:
@@ -36,8 +36,8 @@ def device_map_of(call: inspect.BoundArguments) -> Any:
 
 
 @contextmanager
-def leaving_out(layers: Sequence[PackedLayer], call: inspect.BoundArguments) -> Iterator[None]:
-    with withholding(layers, call, opens_files=True):
+def leaving_out(layers: Sequence[PackedLayer], checkpoint: Checkpoint, call: inspect.BoundArguments) -> Iterator[None]:
+    with withholding(layers, checkpoint, call, opens_files=True):
         yield
     # `save_pretrained` reverses only the renamings that the load was seen to use. Show it one key of each kind.
     steps = call.arguments["load_config"].weight_mapping or []

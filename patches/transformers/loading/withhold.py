@@ -15,6 +15,7 @@ from typing import Any
 from transformers import modeling_utils
 
 from compat_patches.checkpoints.build import PackedLayer
+from compat_patches.checkpoints.files import Checkpoint
 from compat_patches.editor import Function
 
 from ..._shared.scoped import Overlay, setting, substituted
@@ -23,12 +24,14 @@ _withheld: ContextVar[Collection[str]] = ContextVar("withheld", default=())
 
 
 @contextmanager
-def withholding(layers: Sequence[PackedLayer], call: inspect.BoundArguments, opens_files: bool) -> Iterator[None]:
+def withholding(
+    layers: Sequence[PackedLayer], checkpoint: Checkpoint, call: inspect.BoundArguments, opens_files: bool
+) -> Iterator[None]:
     """Edits this call of `_load_pretrained_model`. `opens_files` if it does so itself, not by `load_state_dict`."""
     readers = {"load_state_dict": _reading_the_rest(modeling_utils.load_state_dict)}
     if opens_files:
         readers["safe_open"] = _listing_the_rest(vars(modeling_utils)["safe_open"])
-    keys = {f"{layer.key}.{name}" for layer in layers for name in layer.tensors}
+    keys = {checkpoint.origin(f"{layer.key}.{name}").key for layer in layers for name in layer.tensors}
     for layer in layers:  # which takes them out of `state_dict()`, so that they are not missed
         layer.module._non_persistent_buffers_set.update(layer.tensors)
     with setting(_withheld, keys), substituted(modeling_utils, **readers):
