@@ -25,6 +25,7 @@ from compat_patches.passes.prepare import prepare
 from tests import writers
 from tests.kernels.calls import packed
 from tests.oracle import load_into, random_weight
+from tests.row_oracle import random_rows
 
 Built = tuple[nn.Module, Tensor]
 
@@ -142,14 +143,39 @@ def gemlite(k: int, n: int) -> Built:
     return layer, exact
 
 
-def humming(k: int, n: int) -> Built:
+def in_rows(kind: str, k: int, n: int) -> Built:
+    weight, exact = random_rows(kind, k, n, "cuda")
+    return QuantizedLinear(weight), exact
+
+
+def bitsandbytes(k: int, n: int) -> Built:
+    """NF4 with double quantization, as QLoRA has it."""
+    import bitsandbytes as bnb
+
+    layer = bnb.nn.Linear4bit(k, n, False, torch.float16, quant_type="nf4", device="meta")
+    values = torch.randn(n, k, device="cuda", dtype=torch.float16) * 0.02
+    layer.weight = bnb.nn.Params4bit(values, False, quant_type="nf4", module=layer).to("cuda")
+    return layer, bnb.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state).T.double()
+
+
+def humming_awq(k: int, n: int) -> Built:
+    weight = random_weight("awq", k, n, 128, device="cuda")
+    tensors = {"qweight": weight.qweight, "scales": weight.scales, "qzeros": weight.zeros}
+    return humming({"quant_method": "awq", "bits": 4, "group_size": 128}, tensors, weight.dense, torch.float16)
+
+
+def humming_rows(kind: str, settings: dict, names: tuple[str, ...], k: int, n: int) -> Built:
+    weight, exact = random_rows(kind, k, n, "cuda")
+    return humming(settings, dict(zip(names, weight.tensors.values())), exact, torch.bfloat16)
+
+
+def humming(settings: dict, stored: dict[str, Tensor], exact: Tensor, dtype: torch.dtype) -> Built:
     from humming.forward import humming_forward
     from humming.layer import HummingLayer
     from humming.tune import get_heuristics_config
 
-    weight = random_weight("awq", k, n, 128, device="cuda")
-    layer = HummingLayer(n, k, {"quant_method": "awq", "bits": 4, "group_size": 128}, torch_dtype=torch.float16).cuda()
-    layer.load_from_tensors({"qweight": weight.qweight, "scales": weight.scales, "qzeros": weight.zeros})
+    layer = HummingLayer(*exact.shape[::-1], settings, torch_dtype=dtype).cuda()
+    layer.load_from_tensors({name: torch.atleast_1d(tensor) for name, tensor in stored.items()})
     layer.transform()
     config = layer.humming_config
 
@@ -159,11 +185,13 @@ def humming(k: int, n: int) -> Built:
         overlaps = torch.cuda.get_device_capability() >= (9, 0)
         return json.dumps({**get_heuristics_config(config, rows), "use_pdl": overlaps})
 
-    def launch(x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor, locks: Tensor) -> Tensor:
-        return humming_forward(config, x, codes, scales, zeros, locks=locks, tuning_config=tuning(len(x)))
+    names = ("weight", "weight_scale", "zero_point", "weight_scale_2", "locks")
+    held = {name: tensor.detach() for name in names if (tensor := getattr(layer, name, None)) is not None}
 
-    tensors = layer.weight, layer.weight_scale, layer.zero_point, layer.locks
-    return Functional(launch, *(tensor.detach() for tensor in tensors)), weight.dense
+    def launch(x: Tensor, *tensors: Tensor) -> Tensor:
+        return humming_forward(config, x, **dict(zip(held, tensors)), tuning_config=tuning(len(x)))
+
+    return Functional(launch, *held.values()), exact
 
 
 def installed(name: str) -> bool:
@@ -185,7 +213,7 @@ def peers() -> list[Contender]:
         "auto_gptq": Contender("auto-gptq", gptq),
         "torch": Contender("tinygemm (bf16)", tinygemm, dtype=torch.bfloat16),
         "gemlite": Contender("GemLite", gemlite),
-        "humming": Contender("Humming", humming),
+        "humming": Contender("Humming", humming_awq),
     }
     return [contender for library, contender in libraries.items() if installed(library)] + [DEQUANTIZED]
 
@@ -214,6 +242,25 @@ def formats() -> list[Contender]:
         "HQQ, group 64": writers.hqq(group_size=64),
     }
     return [Contender(name, functools.partial(as_loaded, writer), True) for name, writer in tools.items()]
+
+
+def floats_and_bytes() -> list[Contender]:
+    """The formats that are stored row by row, in bfloat16 as their models are, and bitsandbytes' layer in float16."""
+    kinds = {
+        "NVFP4": ("nvfp4-multiplied", {"quant_method": "modelopt", "quant_algo": "nvfp4"}, "weight_scale"),
+        "MXFP4": ("mxfp4", {"quant_method": "mxfp4"}, "weight_scale"),
+        "FP8 by block": ("fp8-block", {"quant_method": "fp8", "weight_block_size": [128, 128]}, "weight_scale_inv"),
+        "FP8 by channel": ("fp8-channel", None, ""),
+        "int8": ("int8", None, ""),
+    }
+    found = [Contender("NF4, ours", bitsandbytes, True), Contender("NF4, bitsandbytes", bitsandbytes)]
+    found *= installed("bitsandbytes")
+    for name, (kind, settings, scales) in kinds.items():
+        found.append(Contender(f"{name}, ours", functools.partial(in_rows, kind), True, torch.bfloat16))
+        if settings and installed("humming"):
+            build = functools.partial(humming_rows, kind, settings, ("weight", scales, "weight_scale_2"))
+            found.append(Contender(f"{name}, Humming", build, dtype=torch.bfloat16))
+    return found
 
 
 def mixtral_offloading() -> list[Contender]:

@@ -1,6 +1,7 @@
 """One LoRA step on a real model's shape, packed and in fp16: forward, backward and AdamW, with gradient checkpointing.
 
-The fp16 model is the packed one, dequantized. The two take turns, since a short step depends on the host's load.
+The fp16 model is the packed one, dequantized. bitsandbytes' NF4 is compared with itself without our patches instead.
+The two take turns, since a short step depends on the host's load.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ import peft
 import torch
 import transformers
 
-import compat_patches  # noqa: F401
+import compat_patches
 
 from .real_shapes import MODELS, write_checkpoint
 from .timing import machine, wall_seconds
@@ -26,7 +27,9 @@ ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 class Training:
     """An MoE model gets adapters on its attention only, and any other on every linear layer."""
 
-    def __init__(self, folder: Path, is_dense: bool, rank: int) -> None:
+    def __init__(self, folder: Path, is_dense: bool, rank: int, is_patched: bool = True) -> None:
+        self.switch = compat_patches.apply if is_patched else compat_patches.undo
+        self.switch()
         before = torch.cuda.memory_allocated()
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, torch_dtype=torch.float16, device_map="cuda")
         model = model.dequantize() if is_dense else model
@@ -44,8 +47,13 @@ class Training:
         self.optimizer.step()
         self.optimizer.zero_grad()
 
+    def seconds(self, length: int) -> float:
+        self.switch()
+        return wall_seconds(lambda: self.step(length))
+
     def peak_gibibytes(self, length: int) -> float:
         """Without what the other model holds."""
+        self.switch()
         others = torch.cuda.memory_allocated() - self.resident
         torch.cuda.reset_peak_memory_stats()
         self.step(length)
@@ -54,14 +62,14 @@ class Training:
 
 def compare(packed: Training, dense: Training, length: int, steps: int) -> str:
     peaks = [training.peak_gibibytes(length) for training in (packed, dense)]
-    turns = [[wall_seconds(lambda t=t: t.step(length)) for t in (packed, dense)] for _ in range(steps)]
+    turns = [[training.seconds(length) for training in (packed, dense)] for _ in range(steps)]
     ours, fp16 = (length / statistics.median(seconds) for seconds in zip(*turns))
     return f"{length:,} | {ours:,.0f} | {fp16:,.0f} | {ours / fp16:.2f} | {peaks[0]:.1f} GiB | {peaks[1]:.1f} GiB"
 
 
 def print_profile(training: Training, length: int) -> None:
     with torch.profiler.profile() as profile:
-        wall_seconds(lambda: training.step(length))
+        training.seconds(length)
     events = profile.key_averages()
     for side, column in (("host", "self_cpu_time_total"), ("GPU", "self_device_time_total")):
         own = [event for event in events if (event.device_type.name == "CPU") == (side == "host")]
@@ -73,7 +81,7 @@ def print_profile(training: Training, length: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", choices=MODELS, default="Llama-3-8B")
-    parser.add_argument("--method", choices=["awq", "gptq"], default="awq")
+    parser.add_argument("--method", choices=["awq", "gptq", "nf4", "nvfp4", "fp8"], default="awq")
     parser.add_argument("--layers", type=int, help="fewer than the model has")
     parser.add_argument("--rank", type=int, default=16, help="of the adapter")
     parser.add_argument("--tokens", type=int, nargs="+", default=[512, 4096], help="in the one sequence of a step")
@@ -85,9 +93,10 @@ def main() -> None:
     layers = options.layers or MODELS[options.model]["num_hidden_layers"]
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(Path(folder), options.model, options.method, num_hidden_layers=layers)
-        packed, dense = (Training(Path(folder), is_dense, options.rank) for is_dense in (False, True))
+        packed, is_bnb = Training(Path(folder), False, options.rank), options.method == "nf4"
+        dense, other = Training(Path(folder), not is_bnb, options.rank, not is_bnb), "alone" if is_bnb else "fp16"
     print(f"{machine()}, transformers {transformers.__version__}, PEFT {peft.__version__}\n")
-    print(f"| Model | Tokens | 4 bits, tokens/s | fp16 | Ratio | Peak, 4 bits | Peak, fp16 |\n{'|---' * 7}|")
+    print(f"| Model | Tokens | Ours, tokens/s | {other} | Ratio | Peak, ours | Peak, {other} |\n{'|---' * 7}|")
     model = f"{options.model}, {layers} layers, rank {options.rank}"
     for length in options.tokens:
         print(
@@ -95,7 +104,7 @@ def main() -> None:
             flush=True,
         )
     if options.profile:
-        for name, training in (("4 bits", packed), ("fp16", dense)):
+        for name, training in (("ours", packed), (other, dense)):
             print(f"\n{name}")
             print_profile(training, min(options.tokens))
 

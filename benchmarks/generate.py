@@ -143,12 +143,21 @@ JOBS = {
     "cold": Job("AWQ", cold_cache),
     "awq": Job("AWQ", every_use),
     "gptq": Job("GPTQ", greedy, "gptq"),
+    "act-order": Job("GPTQ, act-order", greedy, "act-order"),
+    "nf4": Job("bitsandbytes' NF4", greedy, "nf4"),
+    "nvfp4": Job("NVFP4", greedy, "nvfp4"),
+    "mxfp4": Job("MXFP4", greedy, "mxfp4"),
+    "fp8": Job("FP8", greedy, "fp8"),
+    "int8": Job("int8", greedy, "int8"),
     "qwen3-4b": Job("Qwen3-4B, AWQ", greedy, "awq", "Qwen3-4B"),
     "moe": Job("Qwen3-30B-A3B, GPTQ", greedy, "gptq", "Qwen3-30B-A3B"),
     "eager": Job("AWQ, `fast-generate` off", eager),
     "fp16": Job("fp16", fp16, "fp16"),
     "autoawq": Job("AutoAWQ's layers, without the import", autoawq),
 }
+
+
+NEEDS = {"autoawq": "awq", "nf4": "bitsandbytes"}
 
 
 def work(name: str, folder: Path, triton_cache: Path, parent: Connection) -> None:
@@ -198,10 +207,12 @@ def plot(figures: dict[str, float], file: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=JOBS, help="all together need an 80 GB GPU, and 50 GB on disk")
+    parser.add_argument(
+        "--only", nargs="+", choices=JOBS, help="each holds its model on the GPU and on disk till the end"
+    )
     parser.add_argument("--plot", type=Path, help="draws the README's plot into this file")
     options = parser.parse_args()
-    names = options.only or [name for name in JOBS if name != "autoawq" or installed("awq")]
+    names = options.only or [name for name in JOBS if installed(NEEDS.get(name, "torch"))]
     print(f"{machine()}, transformers {transformers.__version__}\n\n| {LLAMA} unless named | |\n|---|---|")
     figures = {}
     with tempfile.TemporaryDirectory() as temporary:

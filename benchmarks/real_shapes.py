@@ -11,9 +11,8 @@ import transformers
 from safetensors.torch import save_file
 from torch import Tensor
 
-from tests.writers import compressed_tensors
+from .random_layers import METHODS, dense
 
-GROUP_SIZE = 128
 _QWEN3 = {"vocab_size": 151936, "num_attention_heads": 32, "head_dim": 128, "max_position_embeddings": 40960}
 MODELS = {
     "Llama-3-8B": {
@@ -62,18 +61,15 @@ MODELS = {
 
 
 def write_checkpoint(folder: Path, name: str, method: str, **changes: int) -> None:
-    """`method` is "awq", "gptq", "compressed-tensors" or "fp16". Each decoder layer is a shard, all of one content."""
+    """`method` is a key of METHODS. Each decoder layer is a shard, all of one content."""
     sizes = {**MODELS[name], **changes}
     config = transformers.AutoConfig.for_model(**sizes, torch_dtype="float16")
-    if method == "compressed-tensors":
-        config.quantization_config = compressed_tensors(group_size=GROUP_SIZE).settings
-    elif method != "fp16":
-        own = {"version": "gemm", "zero_point": True} if method == "awq" else {"desc_act": False, "sym": False}
-        config.quantization_config = {"quant_method": method, "bits": 4, "group_size": GROUP_SIZE, **own}
+    if settings := METHODS[method].settings:
+        config.quantization_config = settings
     config.save_pretrained(folder)
 
     hidden, layer = sizes["hidden_size"], _decoder_layer(sizes, method)
-    words = _dense(hidden, sizes["vocab_size"])
+    words = dense(hidden, sizes["vocab_size"])
     shards = [{"model.embed_tokens.weight": words, "model.norm.weight": torch.ones(hidden).half()}]
     shards += [] if sizes.get("tie_word_embeddings") else [{"lm_head.weight": words}]
     shards += [{f"model.layers.{n}.{key}": t for key, t in layer.items()} for n in range(sizes["num_hidden_layers"])]
@@ -99,29 +95,8 @@ def _decoder_layer(sizes: dict, method: str) -> dict[str, Tensor]:
         norms |= {"self_attn.q_norm": width, "self_attn.k_norm": width}
     tensors = {f"{name}.weight": torch.ones(size).half() for name, size in norms.items()}
     if sizes["model_type"] == "qwen2":
-        tensors |= {f"self_attn.{name}_proj.bias": _dense(shapes[name][1], 1)[0] for name in "qkv"}
-    tensors |= {"mlp.gate.weight": _dense(hidden, experts)} if experts else {}
+        tensors |= {f"self_attn.{name}_proj.bias": dense(shapes[name][1], 1)[0] for name in "qkv"}
+    tensors |= {"mlp.gate.weight": dense(hidden, experts)} if experts else {}
     for name, shape in linears.items():
-        tensors |= {f"{name}.{part}": tensor for part, tensor in _linear(*shape, method).items()}
+        tensors |= {f"{name}.{part}": tensor for part, tensor in METHODS[method].linear(*shape).items()}
     return tensors
-
-
-def _dense(k: int, n: int) -> Tensor:
-    return torch.empty(n, k, dtype=torch.float16).uniform_(-(k**-0.5), k**-0.5)
-
-
-def _linear(k: int, n: int, method: str) -> dict[str, Tensor]:
-    if method == "fp16":
-        return {"weight": _dense(k, n)}
-    groups, shape = k // GROUP_SIZE, (k, n // 8) if method == "awq" else (k // 8, n)
-    # Zero points of 7 and 8 in turn centre the weights. GPTQ stores one less.
-    zeros = torch.tensor([0x77777777, 0x88888888] if method == "awq" else [0x66666666, 0x77777777]).int()
-    tensors = {
-        "qweight": torch.randint(-(2**31), 2**31 - 1, shape, dtype=torch.int32),
-        "qzeros": zeros[torch.arange(groups) % 2, None].expand(groups, n // 8).contiguous(),
-        "scales": ((torch.rand(groups, n) + 0.5) * k**-0.5 / 8).half(),
-    }
-    if method == "compressed-tensors":
-        turned = {"weight_packed": tensors["qweight"].T.contiguous(), "weight_scale": tensors["scales"].T.contiguous()}
-        return {**turned, "weight_shape": torch.tensor([n, k])}
-    return tensors if method == "awq" else {**tensors, "g_idx": torch.arange(k, dtype=torch.int32) // GROUP_SIZE}

@@ -7,6 +7,7 @@ import copy
 import functools
 import json
 import math
+import re
 import statistics
 import sys
 from collections.abc import Sequence
@@ -115,15 +116,20 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="write every timing here")
     parser.add_argument("--all", action="store_true", help="also time other options, shapes and row counts")
     parser.add_argument("--formats", action="store_true", help="time only our loader's layer for each kind of file")
+    parser.add_argument("--floats", action="store_true", help="time only FP8, FP4, int8 and bitsandbytes' NF4")
+    parser.add_argument("--only", metavar="PATTERN", default="", help="time only the contenders that this finds")
+    parser.add_argument("--rows", type=int, nargs="+", help="in place of each table's own row counts")
     parser.add_argument("--mixtral-offloading", metavar="CHECKOUT", help="also time HQQ, against this checkout")
     parser.add_argument("--as-card", type=int, metavar="SM", help="on Hopper, run the code that this GPU would get")
     arguments = parser.parse_args()
-    if not torch.cuda.is_available() or not (arguments.formats or contenders.ours()):
-        parser.error("this needs an NVIDIA GPU, and without --formats also autoawq or auto-gptq")
+    if not torch.cuda.is_available() or not (arguments.formats or arguments.floats or contenders.ours()):
+        parser.error("this needs an NVIDIA GPU, and without --formats or --floats also autoawq or auto-gptq")
 
     tables = {"Standard shapes": (contenders.ours() + contenders.peers(), STANDARD_SHAPES, STANDARD_ROWS)}
     if arguments.formats:
         tables = {"Formats": (contenders.formats(), STANDARD_SHAPES, (1, 16, 128))}
+    if arguments.floats:
+        tables = {"Floats and bytes": (contenders.floats_and_bytes(), STANDARD_SHAPES, (1, 16, 128, 2048))}
     if arguments.all:
         tables["Options"] = (contenders.options(), STANDARD_SHAPES, (1, 16, 128, 512, 2048))
     if arguments.mixtral_offloading:
@@ -139,8 +145,9 @@ def main() -> None:
     torch.manual_seed(0)
     results = {}
     with torch.no_grad():
-        for title, table in tables.items():
-            results[title] = compare(*table)
+        for title, (field, shapes, row_counts) in tables.items():
+            field = [contender for contender in field if re.search(arguments.only, contender.name)]
+            results[title] = compare(field, shapes, arguments.rows or row_counts)
             print_table(title, results[title])
             if title == "Standard shapes":
                 draw(results[title], arguments.plot)

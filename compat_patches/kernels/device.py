@@ -45,7 +45,8 @@ class GpuInfo(NamedTuple):
 
     @property
     def has_pipelined_kernel(self) -> bool:
-        return self.capability[0] in (8, 9) and self.triton in GLUON_RELEASES and not self.interpreted
+        """Blackwell's consumer GPUs have Ampere's tensor-core instructions, and get that kernel."""
+        return self.capability[0] in (8, 9, 12) and self.triton in GLUON_RELEASES and not self.interpreted
 
     def shared_bytes(self, programs: int) -> int:
         """The shared memory that each program may take, if so many are to fit on one multiprocessor."""

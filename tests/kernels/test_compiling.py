@@ -43,7 +43,9 @@ def check_main_loop(compiled, card, variant):
     )
     # The tensor cores of Blackwell's data-centre GPUs take a wide tile from memory only.
     is_from_memory = card.capability[0] in (10, 11) and meta["NUM_WARPS"] >= 4
-    if card.unpacks_in_registers and meta["SPAN"] >= 16 and not is_from_memory:
+    if meta["LOOP"] == "fragments":
+        assert "convert_layout" not in loop, f"a fragment leaves its thread: {variant}"
+    elif card.unpacks_in_registers and meta["SPAN"] >= 16 and not is_from_memory:
         # The speed depends on the compiler folding every reshape; a harmless-looking edit can stop it.
         assert "local_alloc" not in loop, f"the unpacked tile passes through shared memory: {variant}"
     if re.search(r"warp_group_dot_wait.*pendings = [1-9]", loop):

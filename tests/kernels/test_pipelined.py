@@ -88,9 +88,9 @@ def test_the_choice_fills_the_card_and_leaves_long_prompts_to_cublas(gpu):
     ("weight", "options", "card"),
     [
         (("awq", 256, 128, 128), {}, H100._replace(capability=(7, 5))),
-        (("awq", 256, 128, 128), {}, H100._replace(capability=(12, 0))),
+        (("awq", 256, 128, 128), {}, H100._replace(capability=(10, 0))),
         (("awq", 256, 128, 128), {}, H100._replace(triton=(3, 5))),
-        (("awq", 192, 128, 64), {}, H100),
+        (("awq", 160, 128, 32), {}, H100),
         (("awq", 256, 136, 128), {}, H100),
         (("awq", 256, 128, 16), {}, H100),
         (("awq", 256, 128, 128), {"dtype": torch.float32}, H100),

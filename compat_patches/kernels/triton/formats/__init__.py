@@ -3,7 +3,7 @@
 A format puts its decoding together from three kinds of part, each written once in Triton and once in Gluon:
 
 words/      where the codes lie in the words, and how they get into pairs
-values.py   which number a code stands for
+values.py   which number an integer code stands for, and minifloats.py the same for floats
 scales.py   where the scales lie, and how they are decoded
 
 A part that only one format has stays in that format's file.
@@ -11,18 +11,28 @@ A part that only one format has stays in that format's file.
 
 from __future__ import annotations
 
-from ....formats import AwqLayout, FloatZerosLayout, GptqLayout, HqqLayout, Layout
+from .... import formats
+from ....formats import Layout
 from .awq import AwqTiling
+from .bitsandbytes import BnbTiling
+from .eight_bit import Fp8Tiling, Int8Tiling
 from .float_zeros import FloatZerosTiling
+from .fp4 import Mxfp4Tiling, Nvfp4Tiling
 from .gptq import GptqTiling
 from .hqq import HqqTiling
 from .tiling import Tiling
 
 TILINGS: dict[type[Layout], type[Tiling]] = {
-    AwqLayout: AwqTiling,
-    GptqLayout: GptqTiling,
-    FloatZerosLayout: FloatZerosTiling,
-    HqqLayout: HqqTiling,
+    formats.AwqLayout: AwqTiling,
+    formats.GptqLayout: GptqTiling,
+    formats.FloatZerosLayout: FloatZerosTiling,
+    formats.HqqLayout: HqqTiling,
+    formats.Fp8Layout: Fp8Tiling,
+    formats.Int8Layout: Int8Tiling,
+    formats.Mxfp4Layout: Mxfp4Tiling,
+    formats.Nvfp4Layout: Nvfp4Tiling,
+    formats.BnbLayout: BnbTiling,
+    formats.BnbInt8Layout: Int8Tiling,
 }
 
 

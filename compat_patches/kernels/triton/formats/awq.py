@@ -53,9 +53,9 @@ def zero_points(
 
 
 @gluon_jit
-def read_group(words: gl.tuple, weight: gl.tuple, column: gl.tensor, group: gl.tensor, META: gl.constexpr) -> gl.tuple:
+def read_group(words: gl.tuple, tile: gl.tuple, column: gl.tensor, k: gl.tensor, META: gl.constexpr) -> gl.tuple:
     scale_words, zero_words = words
-    _qweight, scales = weight[:2]
+    _qweight, scales = tile.weight[:2]
     unit = unit_along_n(META)
     zero = (zero_words >> shift_of(column % 8) & 15) * unit + float_bias(unit, META.DTYPE)
     return float_pairs(scale_words, column, scales.dtype.element_ty, META.DTYPE), zero, unit
@@ -63,7 +63,7 @@ def read_group(words: gl.tuple, weight: gl.tuple, column: gl.tensor, group: gl.t
 
 class AwqTiling(IntegerTiling):
     unpack, gemv, staged = unpack, gemv_along_n, staged_along_n
-    pipelined = GluonDecoding(NIBBLES_ALONG_N, (1, 1), side_words, read_group, decode)
+    pipelined = GluonDecoding(NIBBLES_ALONG_N, 2, side_words, read_group, decode)
     most_plain_rows = most_plain_grouped_rows = 16
     narrow_adjacent = 8
 

@@ -48,15 +48,15 @@ def zero_points(
 
 
 @gluon_jit
-def read_group(words: gl.tuple, weight: gl.tuple, column: gl.tensor, group: gl.tensor, META: gl.constexpr) -> gl.tuple:
+def read_group(words: gl.tuple, tile: gl.tuple, column: gl.tensor, k: gl.tensor, META: gl.constexpr) -> gl.tuple:
     scale_words, zero_words = words
-    _qweight, scales = weight[:2]
+    _qweight, scales = tile.weight[:2]
     zero = float_pairs(zero_words, column, scales.dtype.element_ty, META.DTYPE)
     return float_pairs(scale_words, column, scales.dtype.element_ty, META.DTYPE), zero
 
 
 @gluon_jit
-def decode(codes: gl.tensor, group: gl.tuple, META: gl.constexpr) -> gl.tensor:
+def decode(codes: gl.tensor, group: gl.tuple, START: gl.constexpr, META: gl.constexpr) -> gl.tensor:
     """As `subtract_fractions`."""
     scale, zero = group
     unit = unit_along_k(META)
@@ -66,7 +66,7 @@ def decode(codes: gl.tensor, group: gl.tuple, META: gl.constexpr) -> gl.tensor:
 
 class FloatZerosTiling(StreamTiling):
     unpack = unpack
-    pipelined = GluonDecoding(NIBBLES_ALONG_K, (1, 1), side_words, read_group, decode)
+    pipelined = GluonDecoding(NIBBLES_ALONG_K, 2, side_words, read_group, decode)
     is_exact_in_float16 = False
 
     @classmethod

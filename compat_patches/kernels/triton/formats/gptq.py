@@ -133,9 +133,9 @@ def act_order_gemv(
 
 
 @gluon_jit
-def read_group(words: gl.tuple, weight: gl.tuple, column: gl.tensor, group: gl.tensor, META: gl.constexpr) -> gl.tuple:
+def read_group(words: gl.tuple, tile: gl.tuple, column: gl.tensor, k: gl.tensor, META: gl.constexpr) -> gl.tuple:
     scale_words, zero_words = words
-    _qweight, scales = weight[:2]
+    _qweight, scales = tile.weight[:2]
     unit = unit_along_k(META)
     zero = ((zero_words >> column % 8 * 4) + META.ZERO_OFFSET & 15) * unit + float_bias(unit, META.DTYPE)
     return float_pairs(scale_words, column, scales.dtype.element_ty, META.DTYPE), zero, unit
@@ -160,7 +160,7 @@ class StreamTiling(IntegerTiling):
 class GptqTiling(StreamTiling):
     layout: GptqLayout
     unpack, staged = unpack, staged_along_k
-    pipelined = GluonDecoding(NIBBLES_ALONG_K, (1, 1), side_words, read_group, decode)
+    pipelined = GluonDecoding(NIBBLES_ALONG_K, 2, side_words, read_group, decode)
 
     @classmethod
     def examples(cls) -> list[tuple[Layout, bool]]:

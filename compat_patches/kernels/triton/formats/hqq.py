@@ -129,8 +129,8 @@ class HqqTiling(Tiling):
     def obstacle(self) -> str | None:
         return "the Triton kernels read HQQ's inputs four at a time" if self.layout.in_features % 4 else None
 
-    def needs_float16(self) -> bool:
-        return True  # for its fractional zeros
+    def values_dtype(self, tile: Tile, dtype: torch.dtype) -> torch.dtype:
+        return torch.float16  # for its fractional zeros
 
     def is_slow_to_unpack(self) -> bool:
         return True

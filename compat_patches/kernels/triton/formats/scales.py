@@ -48,9 +48,11 @@ def load_scales(
 
 
 @gluon_jit
-def side_words_in_rows(tensor: gl.tensor, column: gl.tensor, N: gl.tensor, PER_WORD: gl.constexpr) -> gl.tuple:
+def side_words_in_rows(
+    tensor: gl.tensor, column: gl.tensor, group: gl.tensor, N: gl.tensor, PER_WORD: gl.constexpr
+) -> gl.tensor:
     """For a tensor with a row for each group, in which a word holds PER_WORD columns."""
-    return tensor.to(gl.pointer_type(gl.int32)) + column // PER_WORD, N // PER_WORD
+    return tensor.to(gl.pointer_type(gl.int32)) + column // PER_WORD + group * (N // PER_WORD)
 
 
 @gluon_jit

@@ -14,6 +14,8 @@ gemv(x, w0, ..., w5, tile, first, last, N, K, groups, META)
     One row's [BLOCK_N] sums over the steps from `first` to `last`, without tensor cores.
 staged(x_rows, w0, ..., w5, tile, first, last, N, META)
     A few rows' [BLOCK_N, BLOCK_M] sums, for the releases of Triton before 3.5.
+fragments(x_rows, w0, ..., w5, tile, first, last, N, K, META)
+    The same, by a loop that feeds the tensor cores itself.
 
 Only `unpack` is required. A format gets none of the faster loops unless it asks for it.
 """
@@ -36,6 +38,7 @@ from ...device import GpuInfo
 from ..runtime.trial import Trial
 from .tiles import DEQUANTIZE_TILE, GEMV_TILE, Tile, register_tiles, small_group_tiles, staged_tiles
 
+HALVES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 _LARGEST_ALIGNMENT = 128
 
 
@@ -55,16 +58,16 @@ class GluonWords(NamedTuple):
 
 
 class GluonDecoding(NamedTuple):
-    """For the pipelined kernels. `weight` is a tuple of the operands.
+    """For the pipelined kernels. `weight` is a tuple of the operands, and a `tile` is as in their tiles.py.
 
     With the codes, a stage brings some *side words* for each place and group: the int32 that hold its scale and so on.
     """
 
     words: GluonWords
-    groups_per_word: tuple[int, ...]  # for each kind of side word
-    side_words: Any  # (weight, column, N, K, META): for each kind, the first word's pointers and the step to the next
-    read_group: Any  # (words, weight, column, group, META): whatever `decode` needs, for [1, 64, 1] places
-    decode: Any  # (pairs, that, META): pairs of weights
+    kinds: int  # of side word
+    side_words: Any  # (weight, column, k, N, K, META): for each kind, the pointers for the run from input k on
+    read_group: Any  # (words, tile, column in the tile, k, META): whatever `decode` needs, for [1, 64, 1] places
+    decode: Any  # (pairs, that, START, META): pairs of weights, from the step's input START on
 
 
 @triton.jit
@@ -76,10 +79,12 @@ class Tiling(ABC):
     """How the kernels go through one layout. A subclass is a format."""
 
     columns: ClassVar[Any] = neighbouring_columns
-    column_scales: ClassVar[Any] = None
     gemv: ClassVar[Any] = None
     staged: ClassVar[Any] = None
-    pipelined: ClassVar[GluonDecoding | None] = None
+    fragments: ClassVar[Any] = None
+    column_scales: Any = None
+    pipelined: GluonDecoding | None = None
+    dequantize_tile = DEQUANTIZE_TILE
 
     is_k_major = False  # whether the codes of a stretch of inputs are one stretch of memory. Else they lie by outputs
     is_exact_in_float16 = False  # whether the values that `unpack` gives in float16 are not rounded
@@ -107,9 +112,9 @@ class Tiling(ABC):
         """The nearest layout whose sizes the kernels can read."""
         return self.layout
 
-    def needs_float16(self) -> bool:
-        """Whether `unpack` gives float16 for a bfloat16 input too, whose mantissa would be too short."""
-        return False
+    def values_dtype(self, tile: Tile, dtype: torch.dtype) -> torch.dtype:
+        """What `unpack` gives for an input of this dtype. bfloat16's mantissa may be too short."""
+        return dtype
 
     def is_slow_to_unpack(self) -> bool:
         """Then the estimates in matmul/costs.py do not apply."""
@@ -122,7 +127,7 @@ class Tiling(ABC):
     def can_be_pipelined(self, dtypes: tuple[torch.dtype, ...]) -> bool:
         """`dtypes` are those of the operands."""
         k, n = self.layout.shape
-        return self.pipelined is not None and self.longest_run() >= 16 and k % 128 == 0 and n % 32 == 0
+        return self.pipelined is not None and self.longest_run() >= 16 and k % 64 == 0 and n % 32 == 0
 
     def longest_run(self) -> int:
         """How many neighbouring inputs, up to 128, always share a group."""
@@ -133,6 +138,14 @@ class Tiling(ABC):
         if self.act_order:
             return 1
         return block_k if self.layout.groups == 1 else math.gcd(self.layout.group_size, block_k)
+
+    def side_span(self, block_k: int) -> int:
+        """How many inputs of a pipelined kernel's step share their side words."""
+        return self.span(block_k)
+
+    def scales_sums(self, tile: Tile) -> bool:
+        """With one scale for a column's step, and fewer sums than weights, it is the sums that are scaled."""
+        return self.span(tile.block_k) == tile.block_k and 0 < tile.block_m <= 32
 
     def column_tiles(self, tile: Tile) -> int:
         return ceil_div(self.layout.out_features, tile.block_n)
@@ -152,6 +165,10 @@ class Tiling(ABC):
             "N_ALIGN": math.gcd(layout.out_features, _LARGEST_ALIGNMENT),
             "K_ALIGN": math.gcd(layout.in_features, _LARGEST_ALIGNMENT),
         }
+
+    def operand_constants(self, dtypes: tuple[torch.dtype, ...]) -> dict[str, Any]:
+        """Those that depend on the operands' types."""
+        return {}
 
     def sample(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, trial: Trial) -> Tensor | None:
         """Random contents of a declared tensor, for a self-check. None leaves an optional one out."""

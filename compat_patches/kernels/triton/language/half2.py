@@ -16,14 +16,14 @@ def pick_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tenso
     """Byte i of the result is the byte of high:low that nibble i of the selector names.
 
     Bytes 0 to 3 are those of `low`, and 4 to 7 those of `high`. So 0x3210 copies `low`, 0x5410 joins the lower halves
-    of both, and adding 0x1111 to a selector moves every choice one byte up.
+    of both, and adding 0x1111 to a selector moves every choice one byte up. A nibble with 8 added gives the sign of
+    that byte, in all eight bits.
     """
     if INTERPRETED:
-        source = high.to(tl.int64) << 32 | low.to(tl.uint32, bitcast=True).to(tl.int64)
-        picked = tl.zeros_like(source)
-        for i in tl.static_range(4):
-            picked |= (source >> (selector >> 4 * i & 7) * 8 & 255) << 8 * i
-        picked = picked.to(tl.int32)
+        place, source = tl.arange(0, 4), high.to(tl.int64) << 32 | low.to(tl.uint32, bitcast=True).to(tl.int64)
+        nibble = tl.expand_dims(tl.zeros_like(source) + selector, -1) >> 4 * place
+        byte = tl.expand_dims(source, -1) >> (nibble & 7) * 8 & 255
+        picked = tl.sum(tl.where(nibble & 8 == 0, byte, byte // 128 * 255) << 8 * place, -1).to(tl.int32)
     else:
         picked = tl.inline_asm_elementwise(
             "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selector], tl.int32, True, 1
@@ -63,10 +63,41 @@ def to_floats(pairs: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 def from_float16(pairs: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Pairs of float16 as pairs of DTYPE. A detour through `to_floats` would go through shared memory."""
     if DTYPE != tl.float16:
-        low = low_half(pairs, tl.float16).to(tl.float32).to(tl.bfloat16).to(tl.uint16, bitcast=True)
-        high = low_half(pairs >> 16, tl.float16).to(tl.float32).to(tl.bfloat16).to(tl.uint16, bitcast=True)
-        pairs = low.to(tl.int32) | high.to(tl.int32) << 16
+        pairs = joined(widened(pairs, tl.float16), widened(pairs >> 16, tl.float16), DTYPE)
     return pairs
+
+
+@triton.jit
+def rounded(floats: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Each float32 as a low half."""
+    if INTERPRETED and DTYPE == tl.bfloat16:  # its cast truncates, and loses subnormal numbers
+        halves = floats.to(tl.int32, bitcast=True) + 0x8000 >> 16 & 0xFFFF
+    else:
+        halves = floats.to(DTYPE).to(tl.uint16, bitcast=True).to(tl.int32)
+    return halves
+
+
+@triton.jit
+def joined(low: tl.tensor, high: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Two float32 as a pair."""
+    return rounded(low, DTYPE) | rounded(high, DTYPE) << 16
+
+
+@triton.jit
+def in_both_halves(floats: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """So written, it costs only the conversion: ptxas has the pair's users read one half twice."""
+    if INTERPRETED:
+        pairs = joined(floats, floats, DTYPE)
+    else:
+        halves = floats.to(DTYPE).to(tl.uint16, bitcast=True)
+        pairs = tl.inline_asm_elementwise("mov.b32 $0, {$1, $1};", "=r,h", [halves], tl.int32, True, 1)
+    return pairs
+
+
+@triton.jit
+def widened(pairs: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The low halves as float32. The interpreter's own cast would lose bfloat16's subnormal numbers."""
+    return low_half(pairs, DTYPE).to(tl.float32) if DTYPE == tl.float16 else (pairs << 16).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -100,8 +131,7 @@ def from_halves(halves: tl.tensor) -> tl.tensor:
 @triton.jit
 def subtract(a: tl.tensor, b: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     if INTERPRETED:
-        exact = to_floats(a, DTYPE).to(tl.float32) - to_floats(b, DTYPE).to(tl.float32)
-        result = from_floats(exact.to(DTYPE), a.shape[1])
+        result = joined(widened(a, DTYPE) - widened(b, DTYPE), widened(a >> 16, DTYPE) - widened(b >> 16, DTYPE), DTYPE)
     elif DTYPE == tl.float16:
         result = tl.inline_asm_elementwise("sub.f16x2 $0, $1, $2;", "=r,r,r", [a, b], tl.int32, True, 1)
     else:  # before Hopper, fma is the only bf16 arithmetic: b * -1 + a
@@ -116,10 +146,7 @@ def subtract(a: tl.tensor, b: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 def multiply(a: tl.tensor, b: tl.tensor, after: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """`after` is an operand only so that the compiler cannot place the product ahead of it."""
     if INTERPRETED:
-        exact = to_floats(a, DTYPE).to(tl.float32) * to_floats(b, DTYPE).to(tl.float32)
-        if DTYPE == tl.bfloat16:  # the interpreter's cast truncates
-            exact = (exact.to(tl.int32, bitcast=True) + 0x8000).to(tl.float32, bitcast=True)
-        result = from_floats(exact.to(DTYPE), a.shape[1])
+        result = joined(widened(a, DTYPE) * widened(b, DTYPE), widened(a >> 16, DTYPE) * widened(b >> 16, DTYPE), DTYPE)
     elif DTYPE == tl.float16:
         result = tl.inline_asm_elementwise("mul.f16x2 $0, $1, $2;", "=r,r,r,r", [a, b, after], tl.int32, True, 1)
     else:

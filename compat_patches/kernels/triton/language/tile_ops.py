@@ -60,6 +60,17 @@ def prefetch_lines(pointers: tl.tensor) -> None:
 
 
 @triton.jit
+def in_register(constant: tl.tensor) -> tl.tensor:
+    """The same int32, which ptxas cannot see to be constant. Else it makes it anew for each use in a register."""
+    if not INTERPRETED:  # no lane is both before and after this one
+        constant = tl.inline_asm_elementwise(
+            "{.reg .b32 a, b; mov.u32 a, %lanemask_lt; mov.u32 b, %lanemask_gt; lop3.b32 $0, a, b, $1, 0xea;}",
+            "=r,r", [constant], tl.int32, True, 1,
+        )
+    return constant
+
+
+@triton.jit
 def below(index: tl.tensor, limit: tl.tensor, ALWAYS: tl.constexpr) -> tl.tensor:
     """A bounds mask that compiles to nothing where the tile divides the tensor."""
     if ALWAYS:
@@ -67,6 +78,12 @@ def below(index: tl.tensor, limit: tl.tensor, ALWAYS: tl.constexpr) -> tl.tensor
     else:
         mask = index < limit
     return mask
+
+
+@triton.jit
+def quotient(count: tl.tensor, DIVISOR: tl.constexpr) -> tl.tensor:
+    """For a count that is not negative, which the compiler cannot know. By a power of two, it is then one shift."""
+    return (count.to(tl.uint32) // (count * 0 + DIVISOR).to(tl.uint32)).to(tl.int32)
 
 
 @triton.jit

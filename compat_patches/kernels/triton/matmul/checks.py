@@ -18,7 +18,7 @@ from ....formats.bit_fields import ceil_div
 from ...device import GpuInfo
 from ...interface import WeightSpec
 from ..formats import TILINGS
-from ..formats.tiles import DEQUANTIZE_TILE, Tile
+from ..formats.tiles import Tile
 from ..runtime.compiled import CompiledKernel
 from ..runtime.options import half_dtypes
 from ..runtime.registry import register
@@ -124,10 +124,10 @@ def _example_tiles(gpu: GpuInfo) -> Iterator[tuple[Product, Sequence[AnyTile]]]:
     Merged layers and experts have the same loops, so one format for each shows what they add.
     """
     dtypes = half_dtypes(gpu)
-    for tiling in TILINGS.values():
-        for example, dtype in zip(tiling.examples(), itertools.cycle(dtypes)):
+    for number, tiling in enumerate(dict.fromkeys(TILINGS.values())):
+        for example, dtype in zip(tiling.examples(), itertools.cycle(dtypes[:: -1 if number % 2 else 1])):
             product = Product((_example_spec(*example, dtype),), dtype, Weights.ONE, gpu)
-            yield product, (DEQUANTIZE_TILE, *product.tiles(), *product.pipelined_tiles())
+            yield product, (product.tiling.dequantize_tile, *product.tiles(), *product.pipelined_tiles())
     first, second, *_ = (_example_spec(*tiling.examples()[0], dtypes[0]) for tiling in TILINGS.values())
     for spec, weights in ((first, Weights.TABLE), (first, Weights.SOME_EXPERTS), (second, Weights.EXPERTS)):
         product = Product((spec, spec), dtypes[0], weights, gpu)

@@ -98,7 +98,8 @@ def choose_tile(tiles: Sequence[Tile], rows: int, gpu: GpuInfo) -> Tile | None:
     widest = tiles[-1]
     if widest.loop == "gemv":
         return widest if costs.blocks_time(widest, rows) <= costs.DEQUANTIZING_WITHOUT_TENSOR_CORES else None
-    most_blocks = _MOST_BLOCKS if widest.block_m == 128 and gpu.capability[0] == 9 else 2 if widest.block_m == 64 else 1
+    is_wide = widest.block_m == 64 or widest.loop == "fragments"
+    most_blocks = _MOST_BLOCKS if widest.block_m == 128 and gpu.capability[0] == 9 else 2 if is_wide else 1
     return None if rows > widest.block_m * most_blocks else cheapest_tile(tiles, rows)
 
 

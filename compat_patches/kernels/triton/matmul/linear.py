@@ -11,7 +11,6 @@ from torch.nn.functional import pad
 from ....formats import Layout, PackedWeight
 from ...interface import CachedDequantize, CachedLaunch, LinearKernel, Unavailable, WeightSpec
 from ...reference import expand_and_multiply
-from ..formats.tiles import DEQUANTIZE_TILE
 from ..runtime.launcher import LARGEST_KEPT_SCRATCH, allocator
 from ..runtime.memory import is_readable, readable
 from .operands import kernel_operands
@@ -25,7 +24,7 @@ class TritonKernel(LinearKernel):
     def __init__(self, spec: WeightSpec, dtype: torch.dtype) -> None:
         self._spec, self._dtype, self._plan = spec, dtype, Plan((spec,), dtype, Weights.ONE)
         self._device, product = self._plan.device, self._plan.product
-        self._dequantize = self._device.shared(product.variant(DEQUANTIZE_TILE))
+        self._dequantize = self._device.shared(product.variant(product.tiling.dequantize_tile))
         self._dense_launch, self._is_transposed = product.dequantize_launch(), not product.tiling.is_k_major
         self._dense_shape = spec.layout.shape[::-1] if self._is_transposed else spec.layout.shape
         variants = [self._dequantize, *self._plan.usual_variants()]

@@ -31,7 +31,7 @@ def kernel_operands(
 
 def scalar_operands(layout: Layout) -> list[int]:
     """Their positions."""
-    return [index for index, spec in enumerate(layout.tensor_specs().values()) if spec.shape in ((), (1,))]
+    return [index for index, spec in enumerate(layout.tensor_specs().values()) if not spec.shape]
 
 
 def _padded(given: Sequence[_T]) -> tuple[_T, ...]:

@@ -14,7 +14,8 @@ from ....formats.bit_fields import ceil_div
 from ...device import GpuInfo
 from ...interface import WeightSpec
 from ..formats import tiling_of
-from ..formats.tiles import DEQUANTIZE_TILE, Tile
+from ..formats.tiles import Tile
+from ..formats.tiling import HALVES
 from ..runtime.compiled import CompiledKernel, Grid
 from ..runtime.meta import Meta
 from ..runtime.options import launch_options
@@ -25,7 +26,6 @@ from .operands import kernel_dtypes, scalar_operands
 from .schedules import COLUMNS, PipelinedTile, Schedule, architecture_of
 
 AnyTile = Union[Tile, PipelinedTile]
-_HALVES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 _WORDS = {torch.int16: tl.int16, torch.int32: tl.int32}
 _MOST_GATHERED_ROWS = 128  # the producer's registers hold no more pointers to rows
 
@@ -69,11 +69,13 @@ class Product:
 
     def pipelined_tiles(self) -> tuple[PipelinedTile, ...]:
         """Narrowest first. They serve beyond `most_plain_rows`."""
-        is_taken = self.gpu.has_pipelined_kernel and self.dtype in _HALVES and self.weights is not Weights.SOME_EXPERTS
+        is_taken = self.gpu.has_pipelined_kernel and self.dtype in HALVES and self.weights is not Weights.SOME_EXPERTS
         if not is_taken or not self.tiling.can_be_pipelined(self.parts[0].dtypes):
             return ()
         most = _MOST_GATHERED_ROWS if self.is_moe else math.inf
-        return tuple(tile for tile in architecture_of(self.gpu).tiles if self.most_plain_rows < tile.block_m <= most)
+        tiles = [tile for tile in architecture_of(self.gpu).tiles if self.most_plain_rows < tile.block_m <= most]
+        tiles = [tile._replace(block_k=math.gcd(tile.block_k, self.shape[0])) for tile in tiles]
+        return tuple(tile for tile in tiles if self._stages(tile) >= 3)
 
     def count_tiles(self, tile: AnyTile, rows: int) -> int:
         return ceil_div(rows, tile.block_m) * self._column_tiles(tile)
@@ -81,8 +83,8 @@ class Product:
     def variant(self, tile: AnyTile) -> CompiledKernel:
         """Layers that agree on its constants share the compiled code."""
         operands, subject = kernel_dtypes(self.parts[0]), (self, tile)
-        if tile is DEQUANTIZE_TILE:
-            constexprs = self._constexprs(DEQUANTIZE_TILE, self.gpu.has_pdl, DTYPE=tl.float16)
+        if tile is self.tiling.dequantize_tile:
+            constexprs = self._constexprs(self.tiling.dequantize_tile, self.gpu.has_pdl, DTYPE=tl.float16)
             return CompiledKernel(dequantize_kernel, (self.dtype, *operands[:-1]), constexprs, subject)
         dtypes = (self.dtype, self.dtype, torch.float32, *operands)
         if isinstance(tile, PipelinedTile):
@@ -91,12 +93,13 @@ class Product:
             tile,
             self.gpu.has_pdl and tile.block_m <= 32 and tile.allows_pdl,
             LOOP=tile.loop,
-            DTYPE=tl.float16 if self.tiling.needs_float16() else _HALVES[self.dtype],
+            DTYPE=HALVES[self.tiling.values_dtype(tile, self.dtype)],
             NUM_WARPS=tile.warps,
             NUM_STAGES=tile.stages,
             ADJACENT=tile.adjacent,
             REGROUP=tile.regroups,
             USE_WGMMA=self.gpu.capability[0] == 9 and tile.warps >= 4,
+            IS_TURING=self.gpu.capability == (7, 5),
             HAS_GAPS=self.weights is Weights.SOME_EXPERTS,
             MOE=self.is_moe,
         )
@@ -105,7 +108,7 @@ class Product:
         return CompiledKernel(grouped_kernel, (*dtypes, torch.int64, torch.int32), constexprs, subject)
 
     def dequantize_launch(self) -> Launch:
-        (k, n), tile = self.shape, DEQUANTIZE_TILE
+        (k, n), tile = self.shape, self.tiling.dequantize_tile
         grid = (self._column_tiles(tile), ceil_div(k, tile.block_k), 1)
         return Launch(tile, grid, (n, k, self.parts[0].layout.groups, self.tiling.period))
 
@@ -146,6 +149,7 @@ class Product:
         """Those that every kernel has."""
         spec, tiling = self.parts[0], self.tiling
         return {
+            **tiling.operand_constants(spec.dtypes),
             "BLOCK_K": block_k,
             "SPAN": tiling.span(block_k),
             "OPERANDS": len(spec.dtypes) - 1,
@@ -167,13 +171,19 @@ class Product:
             "WHOLE_N": constants["N_ALIGN"] >= tile.block_n,
             "WHOLE_K": constants["K_ALIGN"] >= tile.block_k,
             "K_MAJOR": tiling.is_k_major,
-            # With one scale for a column's step, and fewer sums than weights, it is the sums that are scaled.
-            "SCALES_SUMS": tiling.span(tile.block_k) == tile.block_k and 0 < tile.block_m <= 32,
+            "SCALES_SUMS": tiling.scales_sums(tile),
             "THREADS": tile.warps * 32 if tile.adjacent > 1 else 0,
             "STRIDE": tiling.column_stride(tile),
             "USE_PDL": options.pop("USE_PDL"),
         }
         return {"META": Meta(**fields, **own), **options, **({"maxnreg": tile.registers} if tile.registers else {})}
+
+    def _stages(self, tile: PipelinedTile) -> int:
+        """As many as the ring has room for. With fewer than three, nothing would be loaded during a product."""
+        assert self.tiling.pipelined is not None
+        side_words = tile.block_k // self.tiling.side_span(tile.block_k) * self.tiling.pipelined.kinds * COLUMNS
+        stage_bytes = tile.block_k * (tile.block_m * 2 + COLUMNS * self.tiling.layout.bits // 8) + side_words * 4
+        return min(8, architecture_of(self.gpu).ring_bytes // stage_bytes)
 
     def _pipelined_variant(self, tile: PipelinedTile, dtypes: tuple[torch.dtype, ...]) -> CompiledKernel:
         decoding, architecture = self.tiling.pipelined, architecture_of(self.gpu)
@@ -181,13 +191,11 @@ class Product:
         words, fields = decoding.words, {**self.tiling.constants(), **self._fields(tile.block_k)}
         del fields["N_ALIGN"], fields["K_ALIGN"]  # these kernels read any sizes that they take alike
         (rows, columns), size = words.shape(tile.block_k, COLUMNS), words.dtype.itemsize
-        side_bytes = tile.block_k // fields["SPAN"] * len(decoding.groups_per_word) * COLUMNS * 4
-        stage_bytes = tile.block_m * tile.block_k * 2 + rows * columns * size + side_bytes
         meta = Meta(
-            **fields,
+            **{**fields, "SPAN": self.tiling.side_span(tile.block_k)},
             BLOCK_M=tile.block_m,
-            NUM_STAGES=min(8, architecture.ring_bytes // stage_bytes),
-            DTYPE=_HALVES[self.dtype],
+            NUM_STAGES=self._stages(tile),
+            DTYPE=HALVES[self.dtype],
             TABLE=self.weights is not Weights.ONE,
             MOE=self.is_moe,
             CODE_DTYPE=_WORDS[words.dtype],
@@ -197,8 +205,7 @@ class Product:
             CODE_SWIZZLE=min(columns * size, 128) if words.is_swizzled else 0,
             K_AXIS=words.k_axis,
             REORDERS_COLUMNS=words.column_of is not None,
-            SIDE_WORDS=len(decoding.groups_per_word),
-            GROUPS_PER_WORD=decoding.groups_per_word,
+            SIDE_WORDS=decoding.kinds,
             **{
                 name: each for part in (words, decoding) for name, each in part._asdict().items() if hasattr(each, "fn")
             },

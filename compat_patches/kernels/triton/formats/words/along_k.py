@@ -13,7 +13,7 @@ import triton.language as tl
 
 from ...language.gluon import PAIRS, gl, gluon_jit
 from ...language.half2 import pick_bytes
-from ...language.tile_ops import below, load_few, repeat_columns, words_in
+from ...language.tile_ops import below, load_few, repeat_columns
 from ..scales import group_of
 from ..tiling import GluonWords
 from ..values import BACK, UP, as_subnormal
@@ -57,16 +57,15 @@ def load_fields(
 
 
 @triton.jit
-def stream_pairs(
-    streams: tl.tensor, step: tl.tensor, tile: tl.tensor, start: tl.tensor, N: tl.tensor, K: tl.tensor,
-    META: tl.constexpr,
+def pairs_along_k(
+    qweight: tl.tensor, tile: tl.tensor, start: tl.tensor, N: tl.tensor, K: tl.tensor, META: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's pairs of codes, and their `unit`. `streams` points to each column's first word, and `step` on."""
+    """A tile's pairs of codes, and their `unit`."""
     BITS: tl.constexpr = META.value.BITS
     column = tile * META.value.BLOCK_N + tl.arange(0, META.value.BLOCK_N)
     words, shift = load_fields(
-        streams, below(column, N, META.value.WHOLE_N), start // 32 * BITS, step, K // 32 * BITS, META.value.WHOLE_K,
-        META.value.BLOCK_K // 2, 2 * BITS, 0,
+        qweight + column, below(column, N, META.value.WHOLE_N), start // 32 * BITS, N, K // 32 * BITS,
+        META.value.WHOLE_K, META.value.BLOCK_K // 2, 2 * BITS, 0,
     )
     # `words` has the codes of k and k + 1 side by side, from bit `shift`. Each must go to its own half of a pair.
     # At 4 bits the two are one byte, BA:  shiftless BA BA | BA BA, where the low half uses A and the high half B;
@@ -81,26 +80,6 @@ def stream_pairs(
     else:
         codes = (words >> shift & 4**BITS - 1) * (1 + 2 ** (16 - BITS))
     return codes, tl.full((), 0x00100001 if SHIFTLESS else 0x00010001, tl.int32)
-
-
-@triton.jit
-def pairs_along_k(
-    qweight: tl.tensor, tile: tl.tensor, start: tl.tensor, N: tl.tensor, K: tl.tensor, META: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    column = tile * META.value.BLOCK_N + tl.arange(0, META.value.BLOCK_N)
-    codes, unit = stream_pairs(qweight + column, N, tile, start, N, K, META)
-    return codes, unit
-
-
-@triton.jit
-def pairs_in_rows(
-    codes: tl.tensor, tile: tl.tensor, start: tl.tensor, N: tl.tensor, K: tl.tensor, META: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The same streams, if each column's lies in one piece: [N, K * BITS / 32] words, in a tensor of any dtype."""
-    column = tile * META.value.BLOCK_N + tl.arange(0, META.value.BLOCK_N)
-    streams = codes.to(tl.pointer_type(tl.int32)) + column * words_in(K, META.value.K_ALIGN, META.value.BITS)
-    pairs, unit = stream_pairs(streams, 1, tile, start, N, K, META)
-    return pairs, unit
 
 
 @triton.jit
@@ -167,8 +146,12 @@ def unit_along_k(META: gl.constexpr) -> gl.tensor:
 
 
 @gluon_jit
-def spread_nibbles(words: gl.shared_memory_descriptor, META: gl.constexpr) -> gl.tensor:
-    """`words` is [eights of inputs, 64 columns]. Four threads read each, and take a byte as in `stream_pairs`."""
+def read_nibbles(
+    block: gl.shared_memory_descriptor, START: gl.constexpr, INPUTS: gl.constexpr, SIDE: gl.constexpr,
+    META: gl.constexpr,
+) -> gl.tensor:
+    """Four threads read each word, and take a byte as in `pairs_along_k`."""
+    words = block.slice(START // 8, INPUTS // 8).slice(SIDE * 64, 64, dim=1)
     byte = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(1, PAIRS)))[None, None, :]
     words, byte = gl.broadcast(words.load(gl.SliceLayout(2, PAIRS))[:, :, None], byte)
     if META.DTYPE == gl.float16:
@@ -176,14 +159,6 @@ def spread_nibbles(words: gl.shared_memory_descriptor, META: gl.constexpr) -> gl
     else:
         pairs = pick_bytes(words, words * 0, 0x4440 + byte) * 0x1001
     return pairs
-
-
-@gluon_jit
-def read_nibbles(
-    block: gl.shared_memory_descriptor, START: gl.constexpr, INPUTS: gl.constexpr, SIDE: gl.constexpr,
-    META: gl.constexpr,
-) -> gl.tensor:
-    return spread_nibbles(block.slice(START // 8, INPUTS // 8).slice(SIDE * 64, 64, dim=1), META)
 
 
 NIBBLES_ALONG_K = GluonWords(torch.int32, lambda k, n: (k // 8, n), 0, is_swizzled=False, read_pairs=read_nibbles)

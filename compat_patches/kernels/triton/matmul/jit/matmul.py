@@ -52,6 +52,8 @@ def multiply_tile(
             STEP: tl.constexpr = META.value.BLOCK_N * META.value.BLOCK_K * META.value.BITS // 8
             share = tl.minimum(last - first, 2) * STEP
             prefetch(w0.to(tl.int64) + first.to(tl.int64) * STEP * tiles + tile * share, share)
+        if META.value.LOOP == "fragments":
+            META.value.prefetch_rows(w0, w1, w3, tile, splits, N, K, META)
         pdl_wait()
 
     seen = peek_counter(scratch, splits)
@@ -60,6 +62,8 @@ def multiply_tile(
         total = META.value.gemv(x_row, w0, w1, w2, w3, w4, w5, tile, first, last, N, K, groups, META)[:, None]
     elif META.value.LOOP == "staged":
         total = META.value.staged(x + tl.trans(source) * K, w0, w1, w2, w3, w4, w5, tile, first, last, N, META)
+    elif META.value.LOOP == "fragments":
+        total = META.value.fragments(x + source * K, w0, w1, w2, w3, w4, w5, tile, first, last, N, K, META)
     else:
         tl.static_assert(META.value.LOOP == "mma")
         x_rows = x + source * K

@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
 from .epilogue import finish, flatten, pass_on
-from .ring import allocate_ring, code_block, copy_block, copy_side_words, side_words_of, x_block
+from .ring import allocate_ring, code_block, copy_block, copy_side_words, x_block
 from .schedule import count_pieces, piece_at
 from .tiles import NUMBERS, Problem, job_for, locate
 from .unpack import read_group, unpack
@@ -31,7 +31,7 @@ def ampere_kernel(
     for index in range(count_pieces(job)):
         piece = piece_at(index, job)
         tile = locate(piece.tile, problem, META)
-        sources = x_block(tile, problem, META), code_block(tile, problem, META), side_words_of(tile, problem, META)
+        sources = x_block(tile, problem, META), code_block(tile, problem, META), tile
         for ahead in range(STAGES - 1):
             fill(ring, ahead, sources, piece.first + ahead, piece.last, META)
 
@@ -63,9 +63,9 @@ def fill(
     ring: gl.tuple, stage: gl.tensor, sources: gl.tuple, step: gl.tensor, last: gl.tensor, META: gl.constexpr
 ) -> None:
     """Begins a step's copies, as one group. After the last step the group is empty, so that the waits count alike."""
-    inputs, codes, side_words = sources
+    inputs, codes, tile = sources
     if step < last:
         copy_block(ring.codes.index(stage), codes, step)
-        copy_side_words(ring, stage, side_words, step, META)
+        copy_side_words(ring, stage, tile, step, META)
         copy_block(ring.x.index(stage), inputs, step)
     async_copy.commit_group()

@@ -27,7 +27,6 @@ from .ring import (
     copy_block,
     copy_side_words,
     side_words_at,
-    side_words_of,
     x_block,
 )
 from .schedule import count_pieces, piece_at
@@ -79,7 +78,6 @@ def produce(
     for index in range(count_pieces(job)):
         piece = piece_at(index, job)
         tile = locate(piece.tile, problem, META)
-        side_words = side_words_of(tile, problem, META)
         if META.TABLE:
             codes = code_block(tile, problem, META)
         if META.MOE:
@@ -98,7 +96,7 @@ def produce(
                 copy_block(ring.x.index(stage), inputs, step)
             else:
                 copy_by_engine(x_map, [tile.top, step * META.BLOCK_K], full.index(stage), ring.x.index(stage))
-            copy_side_words(ring, stage, side_words, step, META)
+            copy_side_words(ring, stage, tile, step, META)
             hopper.async_copy.mbarrier_arrive(full.index(stage), increment_count=False)
             stage += 1
             if stage == META.NUM_STAGES:
@@ -119,9 +117,9 @@ def prefetch_first_steps(problem: gl.tuple, job: gl.tuple, META: gl.constexpr) -
     lines = codes + (gl.minimum(row, height - 1) * width + gl.minimum(column, width - 1))
     for step in range(piece.first, gl.minimum(piece.first + 2, piece.last)):
         prefetch_lines(lines + step * stride)
-    side_words = side_words_of(tile, problem, META)
+    side_words = side_words_at(tile, piece.first * META.BLOCK_K, META)
     for kind in gl.static_range(META.SIDE_WORDS):
-        prefetch_lines(side_words_at(side_words, kind, piece.first * META.BLOCK_K, META))
+        prefetch_lines(side_words[kind])
 
 
 @gluon.jit

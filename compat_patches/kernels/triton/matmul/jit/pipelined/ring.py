@@ -5,7 +5,6 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ....formats.scales import group_of
 from .renamed import copy
 from .tiles import column_of, slots_of
 
@@ -95,22 +94,15 @@ def copy_block(target: gl.shared_memory_descriptor, block: gl.tuple, step: gl.te
 
 
 @gluon.jit
-def side_words_of(tile: gl.tuple, problem: gl.tuple, META: gl.constexpr) -> gl.tuple:
+def side_words_at(tile: gl.tuple, k: gl.tensor, META: gl.constexpr) -> gl.tuple:
     column = gl.minimum(tile.left + column_of(gl.arange(0, 128, ONE_EACH), META), tile.N - 1)
-    return META.side_words(tile.weight, column, tile.N, problem.K, META)
+    return META.side_words(tile.weight, column, k, tile.N, tile.K, META)
 
 
 @gluon.jit
-def side_words_at(sources: gl.tuple, KIND: gl.constexpr, k: gl.tensor, META: gl.constexpr) -> gl.tensor:
-    """`sources` is from `side_words_of`."""
-    pointers, step = sources[KIND]
-    return pointers + group_of(k, META.GROUP_SIZE) // META.GROUPS_PER_WORD[KIND] * step
-
-
-@gluon.jit
-def copy_side_words(ring: gl.tuple, stage: gl.tensor, sources: gl.tuple, step: gl.tensor, META: gl.constexpr) -> None:
+def copy_side_words(ring: gl.tuple, stage: gl.tensor, tile: gl.tuple, step: gl.tensor, META: gl.constexpr) -> None:
     RUNS: gl.constexpr = META.BLOCK_K // META.SPAN
     for run in gl.static_range(RUNS):
+        pointers = side_words_at(tile, (step * RUNS + run) * META.SPAN, META)
         for kind in gl.static_range(META.SIDE_WORDS):
-            pointers = side_words_at(sources, kind, (step * RUNS + run) * META.SPAN, META)
-            copy(ring.side_words[kind].index(stage * RUNS + run), pointers)
+            copy(ring.side_words[kind].index(stage * RUNS + run), pointers[kind])

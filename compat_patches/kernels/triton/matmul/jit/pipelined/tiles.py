@@ -41,6 +41,7 @@ class Tile(NamedTuple):
     bottom: gl.tensor  # the rows end here at the latest
     left: gl.tensor  # within its weight
     N: gl.tensor  # of its weight
+    K: gl.tensor
     first_column: gl.tensor  # of its weight, in the output
     weight: gl.tuple
     bias: gl.tensor
@@ -83,9 +84,10 @@ def locate(number: gl.tensor, problem: gl.tuple, META: gl.constexpr) -> gl.tuple
         row, weight = (part * problem.experts + expert) * (META.OPERANDS + 1), ()
         for index in gl.static_range(META.OPERANDS):
             weight += (operand_in_table(problem.weight[index], row, index, META),)
-        tile = Tile(top, bottom, across * 128, N, first_column, weight, bias_in_table(problem.bias, row, META))
+        bias = bias_in_table(problem.bias, row, META)
+        tile = Tile(top, bottom, across * 128, N, problem.K, first_column, weight, bias)
     else:
-        tile = Tile(top, bottom, across * 128, N0, gl.to_tensor(0), problem.weight, problem.bias)
+        tile = Tile(top, bottom, across * 128, N0, problem.K, gl.to_tensor(0), problem.weight, problem.bias)
     return tile
 
 

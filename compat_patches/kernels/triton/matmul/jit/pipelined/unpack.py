@@ -3,7 +3,6 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ....formats.scales import group_of
 from ....language.gluon import PLACES
 from ....language.half2 import low_half
 from .tiles import column_of
@@ -19,7 +18,7 @@ def read_group(
     for kind in gl.static_range(META.SIDE_WORDS):
         words += (ring.side_words[kind].index(run).slice(SIDE * 64, 64).load(PLACES)[None, :, None],)
     column = column_of(SIDE * 64 + gl.arange(0, 64, PLACES), META)[None, :, None]
-    return META.read_group(words, tile.weight, column, group_of(step * META.BLOCK_K + START, META.GROUP_SIZE), META)
+    return META.read_group(words, tile, column, step * META.BLOCK_K + START, META)
 
 
 @gluon.jit
@@ -28,7 +27,7 @@ def unpack(
     MMA: gl.constexpr, META: gl.constexpr,
 ) -> gl.tensor:
     """[64, INPUTS] weights, from the stage's input START on. Row 16w + 8h + r of them is place 16w + 2r + h."""
-    pairs = META.decode(META.read_pairs(ring.codes.index(stage), START, INPUTS, SIDE, META), group, META)
+    pairs = META.decode(META.read_pairs(ring.codes.index(stage), START, INPUTS, SIDE, META), group, START, META)
     floats = gl.join(low_half(pairs, META.DTYPE), low_half(pairs >> 16, META.DTYPE))
     floats = floats.reshape(INPUTS // 8, 4, 8, 2, 8).permute(1, 3, 2, 0, 4).reshape(64, INPUTS)
     return gl.convert_layout(floats, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)
