@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import importlib.util
+import re
 
 from compat_patches.formats import FORMATS
 from tests.processes import ROOT
@@ -92,3 +93,14 @@ def test_no_code_compares_a_formats_name():
         if part_of(name) in ("kernels", "layers", "checkpoints", "passes"):
             compared = [node for test in ast.walk(tree) if isinstance(test, ast.Compare) for node in ast.walk(test)]
             assert not [node for node in compared if isinstance(node, ast.Constant) and node.value in FORMATS], name
+
+
+def test_torchs_private_names_are_in_one_file():
+    """The probes stand in for parts of torch, and so must name them."""
+    for name, tree in TREES.items():
+        if part_of(name) != "torch_internals" and ".probes" not in name:
+            paths = [
+                *imports_of(name),
+                *(ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)),
+            ]
+            assert not [path for path in paths if re.match(r"torch(\.\w+)*\._[a-zA-Z]", path)], name

@@ -18,6 +18,7 @@ from ..graphs.model_state import ModelState
 from ..graphs.pool import MemoryPool
 from ..graphs.shadow import modules_outside_experts
 from ..kernels.triton.attention.table import KVTable
+from ..torch_internals import copy_each
 from .agreement import ForcedRouting, check_logits
 from .batch import Batch
 from .eager import eager_logits
@@ -95,7 +96,7 @@ class Step:
     def commit(self, counts: Sequence[int], cache: KVCache) -> None:
         """Call after the launch's `join`."""
         if self._states:
-            torch._foreach_copy_(cache.states(), self._states_of(cache))
+            copy_each(cache.states(), self._states_of(cache))
         cache.advance(counts)
 
     def unload(self) -> None:
@@ -153,7 +154,7 @@ class Step:
 
     def _load_states(self, cache: KVCache) -> None:
         if self._states:
-            torch._foreach_copy_(self._states_of(cache), cache.states())
+            copy_each(self._states_of(cache), cache.states())
 
     def _states_of(self, cache: KVCache) -> list[Tensor]:
         """Without the rows that pad the batch."""

@@ -15,6 +15,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..torch_internals import version_of
 from .bit_fields import ceil_div
 from .fingerprint import fingerprint, is_slow_to_read, notes_on
 from .layout import FLOATS, INPUTS, Cut, Layout, Tensors, TensorSpec
@@ -83,7 +84,7 @@ class AffineLayout(Layout):
         if asked != question:
             answer = self._read_act_order(g_idx.cpu())
             notes["act_order"] = question, answer
-        notes["followed"] = _version(g_idx) if answer and is_slow_to_read(g_idx) else None
+        notes["followed"] = version_of(g_idx) if answer and is_slow_to_read(g_idx) else None
         return bool(answer)
 
     def _read_act_order(self, g_idx: Tensor) -> bool:
@@ -164,13 +165,9 @@ def is_followed(g_idx: Tensor) -> bool:
     Each launch takes its address, after which a fingerprint would wait for the GPU. None is needed, since those
     kernels are right for any order.
     """
-    return bool(notes_on(g_idx).get("followed") == _version(g_idx))
+    return bool(notes_on(g_idx).get("followed") == version_of(g_idx))
 
 
 def read_again(g_idx: Tensor) -> None:
     """Has the next question about this g_idx look at its values."""
     notes_on(g_idx).pop("followed", None)
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version

@@ -13,9 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..torch_internals import without_function_modes
-
-_is_marked = getattr(torch._C, "_is_cow_tensor", None)  # from torch 2.3
+from ..torch_internals import is_copy_on_write, lazy_clone, without_function_modes
 
 
 def notes_on(tensor: Tensor) -> dict[Any, Any]:
@@ -26,7 +24,7 @@ def notes_on(tensor: Tensor) -> dict[Any, Any]:
 def fingerprint(tensor: Tensor) -> int | None:
     """A hash of the values, valid in this process. None for a tensor that has none, or that cannot be read now."""
     notes = tensor.untyped_storage().__dict__
-    if notes.get("is_marked") and _is_marked(tensor):  # type: ignore[misc]
+    if notes.get("is_marked") and is_copy_on_write(tensor):
         return notes["fingerprint"]  # type: ignore[no-any-return]
     with without_function_modes():  # this is no part of the computation that a mode may be following
         if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
@@ -50,7 +48,7 @@ def is_slow_to_read(tensor: Tensor) -> bool:
 
 def is_allocated_by_torch(tensor: Tensor) -> bool:
     """False for the memory of a file, of numpy or of another process, which others may write without a tensor."""
-    if _is_marked is None:
+    if is_copy_on_write is None:
         return tensor.untyped_storage().resizable()
     is_own = _mark(tensor)
     notes_on(tensor)["is_marked"] = False
@@ -61,7 +59,7 @@ def is_allocated_by_torch(tensor: Tensor) -> bool:
 def _mark(tensor: Tensor) -> bool:
     """torch refuses for memory that is not from its allocator."""
     try:
-        torch._lazy_clone(tensor)
+        lazy_clone(tensor)
     except (AttributeError, RuntimeError):
         return False
-    return _is_marked is not None
+    return is_copy_on_write is not None

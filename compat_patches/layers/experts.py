@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo  # `torch.compiler.disable` would import the compiler, which takes seconds
 
+from ..torch_internals import without_compiling
 from .moe import grouped_forward
 from .tracing import is_compiling
 
@@ -80,7 +80,7 @@ class Experts(nn.ModuleList):
 
 
 # One break of torch.compile's graph for the block, where the loop would cause one for each expert.
-_run_uncompiled: Callable[..., Tensor] = _disable_dynamo(Experts._run)
+_run_uncompiled: Callable[..., Tensor] = without_compiling(Experts._run)
 
 
 class EvenlySplitExperts(nn.ModuleList):

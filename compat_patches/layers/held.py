@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..formats.fingerprint import is_allocated_by_torch, notes_on
 from ..formats.form import AS_STORED, Form, key_of
+from ..torch_internals import use_counts
 
 lock = threading.RLock()  # threads may make their first calls of one model together
 latest = {"change": "none"}  # of any cell's form
@@ -130,5 +131,4 @@ def _references(holder: Any, key: Any) -> tuple[int, ...]:
     """To the tensor and to its storage, from Python and from C++."""
     tensor = holder[key]
     storage = tensor.untyped_storage()
-    in_torch = tensor._use_count() if hasattr(tensor, "_use_count") else 1  # from torch 2.3
-    return sys.getrefcount(tensor), in_torch, sys.getrefcount(storage), torch._C._storage_Use_Count(storage._cdata)
+    return sys.getrefcount(tensor), sys.getrefcount(storage), *use_counts(tensor, storage)

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+from ..torch_internals import is_alias_of, make_wrapper_subclass, tree_map_only, version_of, without_subclasses
 
 _METADATA = {
     *("shape", "size", "dim", "ndim", "numel", "__len__", "stride", "is_contiguous", "layout", "is_sparse"),
@@ -37,7 +38,7 @@ class LazyWeight(Tensor):
     @staticmethod
     def of(expand: Callable[[], Tensor], shape: Sequence[int], **options: Any) -> LazyWeight:
         """`options` are the dtype, device and strides that `expand()` will have."""
-        weight: LazyWeight = Tensor._make_wrapper_subclass(LazyWeight, shape, **options)
+        weight: LazyWeight = make_wrapper_subclass(LazyWeight, shape, **options)
         weight._expand = expand
         return weight
 
@@ -58,7 +59,7 @@ class LazyWeight(Tensor):
                 return args[0]
             raise ReadOnlyWeight
         if name in _METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
+            with without_subclasses():
                 return function(*args, **kwargs)
         if name in ("data", "detach"):
             return args[0]
@@ -78,11 +79,11 @@ def _call_on_values(function: Callable[..., Any], args: Any, kwargs: dict[str, A
 
     def values_of(weight: LazyWeight) -> Tensor:
         dense = weight._dense()
-        read.append((weight, dense, dense._version))
+        read.append((weight, dense, version_of(dense)))
         return dense
 
     def read_only_if_view(result: Tensor) -> Tensor:
-        if not any(torch._C._is_alias_of(result, dense) for _, dense, _ in read):  # type: ignore[attr-defined]
+        if not any(is_alias_of(result, dense) for _, dense, _ in read):
             return result
         return LazyWeight.of(
             lambda: result, result.shape, strides=result.stride(), dtype=result.dtype, device=result.device
@@ -91,7 +92,7 @@ def _call_on_values(function: Callable[..., Any], args: Any, kwargs: dict[str, A
     args, kwargs = tree_map_only(LazyWeight, values_of, (args, kwargs))
     results = function(*args, **kwargs)
     for weight, dense, version in read:
-        if dense._version != version:
+        if version_of(dense) != version:
             weight._expanded = None
             raise ReadOnlyWeight
     return tree_map_only(Tensor, read_only_if_view, results) if _holds_tensors(results) else results

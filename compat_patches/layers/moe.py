@@ -20,6 +20,7 @@ from ..engine.settings import active
 from ..formats import PackedWeight
 from ..kernels import LinearKernel, WeightSpec, choose_kernel, triton
 from ..kernels.triton.matmul.weight_table import NotGroupable, WeightTable, weight_tables
+from ..torch_internals import is_in_functorch, without_function_modes
 from .binding import BINDING, Transient, WeakWeight, weight_on_our_kernels
 from .expert_gradients import FrozenExperts
 from .experts_watch import outline_of, settings_of, snapshot_of
@@ -75,7 +76,7 @@ class ExpertsBinding(Transient):
         if has_global_hooks():
             return "torch has a hook for all modules"
         is_training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in chain([x], router_tensors))
-        if is_training and (not may_train or torch._C._are_functorch_transforms_active()):
+        if is_training and (not may_train or is_in_functorch()):
             return "a gradient is needed"
         if x.dtype not in (torch.float16, torch.bfloat16):
             return f"its input is {x.dtype}"
@@ -130,7 +131,7 @@ def grouped_runner(
     if not is_eager(x) or not x.numel() or not has_packed_experts(experts):
         return None
     binding: ExpertsBinding | None = vars(experts).get(BINDING)
-    with torch._C.DisableTorchFunction():  # or a mode would be told of each tensor's address
+    with without_function_modes():  # or a mode would be told of each tensor's address
         is_current = binding is not None and binding.is_current(experts, x)
     if binding is None or not is_current:
         if is_capturing(x):

@@ -7,9 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_map, tree_map_only
 
 from ..formats.form import AS_STORED
+from ..torch_internals import (
+    make_wrapper_subclass,
+    no_torch_function,
+    rebuild_on_device,
+    tree_flatten,
+    tree_map,
+    tree_map_only,
+)
 from .held import Cell, Held, alias, storage_slice
 
 _SET_DATA: Any = Tensor.data.__set__  # type: ignore[attr-defined]
@@ -36,7 +43,7 @@ class StoredTensor(_Fields):
     """
 
     __slots__ = ()
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
 
     @staticmethod
     def over(cell: Cell, shape: Sequence[int], dtype: torch.dtype) -> StoredTensor:
@@ -142,9 +149,8 @@ class StoredTensor(_Fields):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """As an ordinary tensor. pickle keeps them all until it ends, so a GPU's wait on the host."""
-        rebuild = getattr(torch._utils, "_rebuild_device_tensor_from_cpu_tensor", None)  # from torch 2.6
-        if self.is_cuda and rebuild:
-            return rebuild, (self.values_now().cpu(), self.dtype, str(self.device), False)
+        if self.is_cuda and rebuild_on_device:
+            return rebuild_on_device, (self.values_now().cpu(), self.dtype, str(self.device), False)
         return self.values_now().detach().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -195,7 +201,7 @@ def _wrapper(
     offset: Any = None,
 ) -> StoredTensor:
     with torch.inference_mode(False):  # or it could not be a view of one that was made outside
-        tensor: StoredTensor = Tensor._make_wrapper_subclass(
+        tensor: StoredTensor = make_wrapper_subclass(
             StoredTensor, shape, strides, offset, dtype=dtype, device=cell.held.tensor.device
         )
     is_whole = (tensor.shape, dtype) == stored_as and tensor.is_contiguous()

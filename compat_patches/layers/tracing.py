@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-# torch.compiler gained it in torch 2.3.
-is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
-is_jit_tracing: Callable[[], object] = torch._C._get_tracing_state
+from ..torch_internals import count_dispatch_modes, is_compiling, is_in_functorch, is_jit_tracing
+
+__all__ = ["is_capturing", "is_compiling", "is_eager", "is_jit_tracing", "is_transformed"]
 
 
 def is_eager(value: Any) -> bool:
@@ -19,7 +18,7 @@ def is_eager(value: Any) -> bool:
 
 def is_transformed() -> bool:
     """Whether new tensors may be wrapped, fake or recorded, and so must not be kept."""
-    in_torch = torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack()
+    in_torch = is_in_functorch() or count_dispatch_modes()
     return bool(is_compiling() or is_jit_tracing() or in_torch)
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from ..formats import PackedWeight
+from ..torch_internals import is_in_functorch
 from .binding import BINDING, Binding, TrainingLaunches, for_a_call
 from .functional import is_autocast, quantized_linear
 from .tracing import is_jit_tracing
@@ -20,7 +21,7 @@ from .tracing import is_jit_tracing
 
 def training_forward(layer: nn.Module, x: Tensor, weight_of: Callable[[Any], PackedWeight]) -> Tensor:
     """For an input that needs a gradient, and a layer whose buffers stay where they are until the backward pass."""
-    if is_jit_tracing() or torch._C._are_functorch_transforms_active():
+    if is_jit_tracing() or is_in_functorch():
         return quantized_linear(x, weight_of(layer))
     binding: Binding | None = layer.__dict__.get(BINDING)
     found = for_a_call(layer, binding if binding is not None and binding.is_current() else None, weight_of)

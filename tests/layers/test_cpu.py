@@ -95,7 +95,7 @@ def test_no_input_is_rounded_more_than_its_dtype(case, dtype, monkeypatch):
 
 @needs_operator
 def test_a_long_prompt_on_a_cpu_without_instructions_for_bfloat16(monkeypatch):
-    monkeypatch.setattr(cpu.int4, "_multiplies_bfloat16", lambda: False)
+    monkeypatch.setattr(cpu.int4, "cpu_multiplies_bfloat16", lambda: False)
     weight = weight_of("act-order")
     check(converted(weight, dtype=torch.bfloat16), weight, (200,))
 
@@ -181,7 +181,7 @@ def test_a_pickle_runs_on_another_cpu(tmp_path, monkeypatch):
 @both_operators
 @pytest.mark.parametrize("fault", [lambda out: out.roll(1, -1), lambda out: torch.no_such_operator])
 def test_an_operator_that_is_missing_or_reads_another_layout_is_not_used(fault, dtype, monkeypatch):
-    for module, name in ((cpu.int4, "_operator"), (cpu.bags, "_bags")):
+    for module, name in ((cpu.int4, "int4_product"), (cpu.bags, "_bags")):
         operator = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *args, operator=operator: fault(operator(*args)))
     monkeypatch.setattr(cpu, "has_operator", cpu.has_operator.__wrapped__)

@@ -8,7 +8,6 @@ and multiplied. Each output is then one sum, and is rounded once.
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Callable
 
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ...formats import PackedWeight
+from ...torch_internals import cpu_multiplies_bfloat16, int4_product
 from ..interface import CachedLaunch
 from ..reference import ReferenceKernel
 from .groups import group_size, rows_of, scales_and_offsets
@@ -57,14 +57,8 @@ class Int4Kernel(ReferenceKernel):
 
 def _suits_the_operator(x: Tensor) -> bool:
     """Training gets the product that rounds least."""
-    most = _MOST_ROWS if _multiplies_bfloat16() else _MOST_ROWS_WITHOUT_BFLOAT16
+    most = _MOST_ROWS if cpu_multiplies_bfloat16() else _MOST_ROWS_WITHOUT_BFLOAT16
     return 0 < x.shape[:-1].numel() <= most and not x.requires_grad
-
-
-@functools.cache
-def _multiplies_bfloat16() -> bool:
-    """Whether the CPU has instructions for it. torch tells from release 2.5."""
-    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
 
 
 def _product_by(weight: PackedWeight) -> Callable[..., Tensor]:
@@ -72,24 +66,16 @@ def _product_by(weight: PackedWeight) -> Callable[..., Tensor]:
     size, table = group_size(weight.layout), torch.stack([each.bfloat16() for each in scales_and_offsets(weight)], -1)
 
     def product(x: Tensor, qweight: Tensor, order: Tensor | None, bias: Tensor | None) -> Tensor:
-        out = _operator(rows_of(x, order), qweight.contiguous(), size, table)
+        out = int4_product(rows_of(x, order), qweight.contiguous(), size, table)
         return (out if bias is None else out.add_(bias.detach())).view(*x.shape[:-1], -1)
 
     return product
 
 
-def _operator(rows: Tensor, qweight: Tensor, group_size: int, table: Tensor) -> Tensor:
-    k = rows.shape[1]
-    if hasattr(torch, "_weight_int4pack_mm_for_cpu"):  # from torch 2.6
-        return torch._weight_int4pack_mm_for_cpu(rows, qweight.view(-1, k // 2), group_size, table)
-    # The same bytes, under the shape that the GPU's form has.
-    return torch._weight_int4pack_mm(rows, qweight.view(torch.int32).view(-1, k // 32, 32, 1), group_size, table)
-
-
 def _multiply_blocks(x: Tensor, weight: PackedWeight) -> Tensor:
     """A run of blocks makes one matrix: first the low halves of their bytes, and then the high halves."""
     (k, n), (blocks, _, half) = weight.layout.shape, weight.codes.shape
-    rows = rows_of(x, weight.input_order).to(torch.bfloat16 if _multiplies_bfloat16() else torch.float32)
+    rows = rows_of(x, weight.input_order).to(torch.bfloat16 if cpu_multiplies_bfloat16() else torch.float32)
     step = min(blocks, max(_WEIGHTS_PER_BLOCK // k, min(2 * len(rows), 1024)) // (2 * half) or 1)
     scales, offsets = (each.view(-1, blocks, 2, half).split(step, 1) for each in scales_and_offsets(weight, centre=0))
     scratch, out = rows.new_empty(k * step * 2 * half), x.new_empty((*x.shape[:-1], n))

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from compat_patches.decoding.agreement import ForcedRouting
 from compat_patches.layers.tracing import is_compiling
-from compat_patches.torch_internals import active_modes, scaled_dot_product_attention
+from compat_patches.torch_internals import active_modes, attention_back_end, scaled_dot_product_attention
 
 from ..._shared.scoped import setting, substituted
 
@@ -61,7 +61,7 @@ def _instead_of_cudnn(
         return None
     if dropout_p or not query.is_cuda or query.shape[-2] * key.shape[-2] > _MOST_SCORES or query.shape[-1] % 8:
         return None
-    choice = torch._fused_sdp_choice(*tensors, attn_mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa)
+    choice = attention_back_end(*tensors, attn_mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa)
     if choice != nn.attention.SDPBackend.CUDNN_ATTENTION.value:
         return None
     backends, aten = torch.backends.cuda, torch.ops.aten

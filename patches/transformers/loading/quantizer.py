@@ -18,6 +18,7 @@ from compat_patches.checkpoints.fill import Place, fill
 from compat_patches.editor import Function
 from compat_patches.engine.versions import is_at_least
 from compat_patches.formats.storage import CODES
+from compat_patches.torch_internals import without_function_modes
 
 from ..base_quantizer import BaseQuantizer
 from .found import Found
@@ -90,7 +91,7 @@ class PackedQuantizer(BaseQuantizer):
         is_hybrid = getattr(model.config, "cache_implementation", None) == "hybrid"
         has_experts = has_packed_experts(self._checkpoint)
         self._may_compile = is_at_least("transformers", "4.56") or not (has_experts or is_hybrid)
-        with torch._C.DisableTorchFunction():  # transformers' default device is a mode, which slows every call
+        with without_function_modes():  # transformers' default device is a mode, which slows every call
             self._skeleton = make_skeleton(model, self._checkpoint, self._scheme, self._options)
         refuse(*self._skeleton.faults, kind=NoPlace if self._skeleton.lacks_places else ValueError)
         self._planned_dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}

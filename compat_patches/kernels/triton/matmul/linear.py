@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ....formats import Layout, PackedWeight
+from ....torch_internals import is_any_autocast_enabled
 from ...interface import CachedDequantize, CachedLaunch, LinearKernel, Unavailable, WeightSpec
 from ...reference import expand_and_multiply
 from ..runtime.launcher import LARGEST_KEPT_SCRATCH, allocator
@@ -120,7 +121,7 @@ class TritonKernel(LinearKernel):
 
     def _is_plain_product(self, x: Tensor) -> bool:
         """Whether one call of torch does all that `expand_and_multiply` does in eight."""
-        is_watched = torch.is_grad_enabled() or torch._C._is_any_autocast_enabled()
+        is_watched = torch.is_grad_enabled() or is_any_autocast_enabled()
         return self._fits(x) and x.is_contiguous() and not (self._spec.has_bias or is_watched)
 
     def _fits(self, x: Tensor) -> bool:

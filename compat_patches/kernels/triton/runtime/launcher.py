@@ -16,6 +16,7 @@ import triton
 from torch import Tensor
 
 from ....engine.messages import warn_once
+from ....torch_internals import empty_on_current_gpu
 from ...device import GpuInfo, gpu_info
 from ...interface import Unavailable
 from . import failures, self_check
@@ -165,6 +166,6 @@ def _stream_getter(gpu: GpuInfo) -> Callable[[int], int]:
 
 
 def allocator(shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], Tensor]:
-    """Makes empty tensors on the current GPU as torch.compile's code does, in half the time of `new_empty`."""
+    """Makes empty, contiguous tensors on the current GPU."""
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    return functools.partial(torch._C._dynamo.guards._empty_strided_cuda, shape, strides, dtype)  # type: ignore[attr-defined]
+    return empty_on_current_gpu(shape, strides, dtype)
