@@ -4,4 +4,4 @@ Where patches wrap the same function, the one declared last is outermost. Kernel
 do the guards' work themselves, and decoding has no time to spare for passing through them.
 """
 
-LIBRARIES = ("triton", "autoawq", "auto_gptq", "mixtral_offloading", "transformers", "peft")
+LIBRARIES = ("triton", "autoawq", "auto_gptq", "mixtral_offloading", "transformers", "bitsandbytes", "peft")

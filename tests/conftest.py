@@ -14,7 +14,7 @@ from tests.processes import ROOT
 GPU_MARKS = {"gpu": 1, "two_gpus": 2}  # and how many each needs
 # The tests here need no mark: they run on a GPU if there is one.
 GPU_PLACES = (
-    *("formats", "generation", "kernels", "layers", "loading"),
+    *("bitsandbytes", "formats", "generation", "kernels", "layers", "loading"),
     *(f"patches/test_{name}.py" for name in ("awq_kernel", "gptq_kernel", "hqq_kernel", "composition")),
 )
 GPUS = torch.cuda.device_count()

@@ -21,9 +21,8 @@ def test_links_and_patch_ids_lead_somewhere(name):
     text = PAGES[name].read_text(encoding="utf-8")
     links = re.findall(r"\]\((?!https?:)([^)#]+)", text)
     assert [link for link in links if not (PAGES[name].parent / link).exists()] == []
-    assert set(re.findall(r"`((?:autoawq|auto-gptq|transformers|triton|peft)\.[a-z0-9]+-[a-z-]+)`", text)) <= {
-        *ranges()
-    }
+    patch_ids = re.findall(r"`((?:autoawq|auto-gptq|bitsandbytes|transformers|triton|peft)\.[a-z0-9]+-[a-z-]+)`", text)
+    assert set(patch_ids) <= {*ranges()}
 
 
 @pytest.mark.slow

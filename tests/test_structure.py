@@ -30,7 +30,7 @@ ALLOWED = {
     "old_layers": {"layers", "formats"},
     "startup": set(),
 }
-UPSTREAM = {"transformers", "awq", "auto_gptq", "peft", "accelerate", "optimum"}
+UPSTREAM = {"transformers", "awq", "auto_gptq", "bitsandbytes", "peft", "accelerate", "optimum"}
 
 
 def module_name(file):

@@ -29,7 +29,9 @@ def test_a_range_can_be_wrong_in_either_direction(release, outcome, state, probl
 
 @pytest.mark.parametrize("stack", RECORDED)
 def test_the_recorded_results_cover_every_patch_and_agree_with_the_ranges(stack):
-    assert RECORDED[stack].patches.keys() == ranges().keys()
+    row = RECORDED[stack]
+    of_its_libraries = {patch_id for patch_id in ranges() if row.packages.get(patch_id.partition(".")[0])}
+    assert of_its_libraries <= row.patches.keys() <= ranges().keys()
     assert list(results.disagreements(RECORDED[stack])) == []
 
 

@@ -14,9 +14,10 @@ from ..graphs.code import ReachableCode
 from ..graphs.guard import Uncapturable
 from ..graphs.model_state import plain_settings
 from ..kernels import WeightSpec, triton
-from ..layers.binding import BINDING
+from ..layers.binding import BINDING, kernel_dtype, weight_on_our_kernels
 from ..layers.known_code import only_computes
 from ..layers.moe import has_packed_experts
+from ..layers.snapshot import is_borrowed
 from ..torch_internals import active_modes
 from .frontend import Frontend
 
@@ -43,7 +44,7 @@ def check_modules(modules: Modules) -> list[torch.device]:
             raise Uncapturable(f"{path} is in training mode")
         for tensor in module._parameters.values():
             if tensor is not None:
-                if type(tensor) not in (Tensor, nn.Parameter):
+                if type(tensor) not in (Tensor, nn.Parameter) and not is_borrowed(module):
                     raise Uncapturable(f"{path} has a {type(tensor).__name__}")
                 devices[tensor.device] = None
     for reason in filter(None, map(capture.obstacle, devices)):
@@ -57,10 +58,11 @@ def check_kernels(modules: Mapping[str, Any], dtype: torch.dtype) -> None:
         if has_packed_experts(module):
             if reason := getattr(vars(module).get(BINDING), "obstacle", None):
                 raise Uncapturable(f"{path} cannot use the grouped kernel: {reason}")
-        elif hasattr(type(module), "packed_weight") and (weight := module.packed_weight()) is not None:
-            if reason := triton.obstacle(WeightSpec.of(weight), dtype, active.kernels):
-                raise Uncapturable(f"{path} runs on plain torch: {reason}")
-        elif "qweight" in module._buffers:  # an extension may launch on a stream that no capture sees
+        elif (weight := weight_on_our_kernels(module)) is not None and (own := kernel_dtype(module, dtype)):
+            if reason := triton.obstacle(WeightSpec.of(weight), own, active.kernels):
+                code = "upstream's kernel" if is_borrowed(module) else "plain torch"
+                raise Uncapturable(f"{path} runs on {code}: {reason}")
+        elif "qweight" in module._buffers or is_borrowed(module):  # it may launch on a stream that no capture sees
             raise Uncapturable(f"{path} runs on upstream's kernel")
 
 

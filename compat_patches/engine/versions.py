@@ -21,6 +21,7 @@ PACKAGES = {
     "transformers": ("transformers",),
     "autoawq": ("awq",),
     "auto-gptq": ("auto_gptq",),
+    "bitsandbytes": ("bitsandbytes",),
     "accelerate": ("accelerate",),
     "optimum": ("optimum",),
     "peft": ("peft",),

@@ -17,10 +17,10 @@ from ..engine.messages import note
 from ..engine.settings import active
 from ..formats import PackedWeight
 from ..formats.affine import read_again
-from ..kernels import LinearKernel, WeightSpec, choose_kernel
+from ..kernels import LinearKernel, WeightSpec, choose_kernel, triton
 from ..kernels.interface import CachedDequantize, CachedLaunch
 from .functional import needs_autograd_or_autocast, quantized_linear
-from .snapshot import Snapshot, held_tensors, tensor_slots
+from .snapshot import Snapshot, held_tensors, is_borrowed, tensor_slots
 from .tracing import is_capturing, is_compiling, is_jit_tracing
 
 BINDING = "_binding"
@@ -65,9 +65,20 @@ class Binding(Transient):
         self.last_launch: tuple[tuple[Any, ...], CachedLaunch] | None = None  # with the kind of input that it takes
         self.training_launches: TrainingLaunches | None = None
         self._kernels: dict[torch.dtype, LinearKernel] = {}
+        self._is_borrowed = is_borrowed(layer)
 
     def is_current(self) -> bool:
         return self.preference == active.kernels and self.snapshot.is_current()
+
+    def takes(self, dtype: torch.dtype) -> bool:
+        """A borrowed layer's own code is faster than our plain torch."""
+        if not self._is_borrowed:
+            return True
+        if not (declined := triton.obstacle(self.spec, dtype, self.preference)) and dtype not in self._kernels:
+            self._kernels[dtype], declined = choose_kernel(self.spec, dtype, self.preference)
+        if declined:
+            note("borrowed", f"a layer runs on its own library's code, because {declined}")
+        return not declined
 
     def kernel(self, dtype: torch.dtype) -> LinearKernel:
         if dtype not in self._kernels:
@@ -83,6 +94,11 @@ def weight_on_our_kernels(module: Any) -> PackedWeight | None:
     The class is asked, since PEFT's wrappers would pass the question on to the layer inside.
     """
     return module.packed_weight() if hasattr(type(module), "packed_weight") else None
+
+
+def kernel_dtype(layer: Any, dtype: torch.dtype) -> torch.dtype | None:
+    """In which a packed layer multiplies an input of this dtype. None if it does so by its own library's code."""
+    return layer.kernel_dtype(dtype) if is_borrowed(layer) else dtype
 
 
 def bind(layer: nn.Module, weight: PackedWeight, is_final: bool = True) -> Binding:
@@ -107,7 +123,7 @@ def for_a_call(layer: Any, binding: Binding | None, weight_of: WeightOf) -> tupl
 
 
 def packed_forward(layer: nn.Module, x: Tensor, weight_of: WeightOf) -> Tensor | None:
-    """The `forward` of any packed linear layer. None if `weight_of(layer)` is None, so that upstream's code runs.
+    """The `forward` of any packed linear layer. None where upstream's code is to run, as if `weight_of` gives None.
 
     Decoding is bound by the host, and calls each layer with one shape throughout. So the first lines only repeat the
     last launch.
@@ -118,12 +134,12 @@ def packed_forward(layer: nn.Module, x: Tensor, weight_of: WeightOf) -> Tensor |
     binding: Binding | None = layer.__dict__.get(BINDING)
     if binding is not None and not binding.is_current():
         binding = None
-    key = (x.shape, x.dtype, x.get_device(), x.requires_grad)
+    key = (x.shape, x.dtype, x.get_device(), x.requires_grad, torch.is_grad_enabled())
     last = binding and binding.last_launch
     if last and last[0] == key and (out := last[1](x)) is not None:
         return out
 
-    if (found := for_a_call(layer, binding, weight_of)) is None:
+    if (found := for_a_call(layer, binding, weight_of)) is None or not found[0].takes(x.dtype):
         return None
     binding, weight = found
     if needs_autograd_or_autocast(x, weight):
@@ -145,5 +161,5 @@ def note_reload(layer: nn.Module) -> None:
 def _is_decoding(x: Tensor, weight: PackedWeight) -> bool:
     """A loop over experts passes a matrix whose height keeps changing, and a launch for that is not worth keeping."""
     rows = x.shape[:-1].numel()
-    may_train = x.requires_grad or (weight.bias is not None and weight.bias.requires_grad)
+    may_train = torch.is_grad_enabled() and isinstance(weight.bias, nn.Parameter)  # a frozen one may be thawed
     return not may_train and (rows == 1 or (x.dim() > 2 and rows <= _MOST_DECODING_ROWS))

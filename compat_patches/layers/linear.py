@@ -204,7 +204,7 @@ class QuantizedLinear(PackedModule, nn.Linear):  # type: ignore[override]
         if type(x) is Tensor and x.requires_grad and not is_compiling():
             if self._holder.parts[0].name in self._parameters or is_offloaded(self):  # lent by FSDP or accelerate
                 return quantized_linear(x, self._weight_for_a_call())
-            return training_forward(self, x, QuantizedLinear._weight_for_a_call)
+            return training_forward(self, x, QuantizedLinear._weight_for_a_call)  # type: ignore[return-value]
         return packed_forward(self, x, QuantizedLinear._weight_for_a_call)  # type: ignore[return-value]
 
     def extra_repr(self) -> str:

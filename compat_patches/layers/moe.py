@@ -19,12 +19,14 @@ from ..engine.messages import note
 from ..engine.settings import active
 from ..formats import PackedWeight
 from ..kernels import LinearKernel, WeightSpec, choose_kernel, triton
+from ..kernels.device import gpu_info
 from ..kernels.triton.matmul.weight_table import NotGroupable, WeightTable, weight_tables
 from ..torch_internals import is_in_functorch, without_function_modes
 from .binding import BINDING, Transient, WeakWeight, weight_on_our_kernels
 from .expert_gradients import FrozenExperts
 from .experts_watch import outline_of, settings_of, snapshot_of
 from .known_code import has_global_hooks, is_known_activation, is_silu, only_computes, runs_own_code
+from .snapshot import is_borrowed
 from .tracing import is_capturing, is_eager
 
 RunExperts = Callable[[Tensor, Tensor, Tensor], Tensor]  # of (x, topk_ids, topk_weights)
@@ -130,6 +132,9 @@ def grouped_runner(
     """
     if not is_eager(x) or not x.numel() or not has_packed_experts(experts):
         return None
+    if isinstance(gpu := gpu_info(x.device), str):  # and checking the experts would only slow the loop down
+        note("experts", f"a block of experts ran as a Python loop, because {gpu}")
+        return None
     binding: ExpertsBinding | None = vars(experts).get(BINDING)
     with without_function_modes():  # or a mode would be told of each tensor's address
         is_current = binding is not None and binding.is_current(experts, x)
@@ -155,7 +160,8 @@ def _weights_of(experts: nn.Module) -> list[list[PackedWeight]]:
     _, *modules = experts.modules()
     if not all(map(only_computes, modules)) or any(m._backward_hooks or m._backward_pre_hooks for m in modules):
         raise NotGroupable("an expert has a hook, or is offloaded")
-    if next(experts.parameters(), None) is not None:
+    held = ((m, name) for m in modules for name, parameter in m._parameters.items() if parameter is not None)
+    if experts._parameters or any(name != "weight" or not is_borrowed(module) for module, name in held):
         raise NotGroupable("an expert has an adapter, or a layer that is not packed")
     return list(map(_projections, experts._modules.values()))
 

@@ -21,6 +21,26 @@ _identity = object.__hash__  # as telling as `id`, which takes five times as lon
 _stamp = operator.attrgetter("whole.held.stamp")
 
 
+def is_borrowed(module: object) -> bool:
+    """Whether our kernels only read this layer's weight, which its own library and PEFT go on managing.
+
+    A patch gives its class `packed_weight()` and two more methods. `kernel_dtype(dtype)` is the dtype in which it
+    multiplies an input of that one, or None for its own code. `weight_state()` lists the tensors and settings that it
+    keeps outside its parameters.
+    """
+    return hasattr(type(module), "weight_state")
+
+
+class _WeightState(weakref.ref[Any]):
+    """Stands in a slot for what a borrowed layer lists."""
+
+    def values(self) -> list[Any]:
+        return self().weight_state()  # type: ignore[no-any-return,union-attr]
+
+    def summary(self) -> list[Any]:
+        return [value.data_ptr() if isinstance(value, Tensor) else value for value in self.values()]
+
+
 class Snapshot:
     """Remembers what the slots hold. It keeps no tensor or module alive, and goes stale for good when one dies."""
 
@@ -76,6 +96,8 @@ def tensor_slots(module: nn.Module) -> Iterator[Slot]:
                 yield table, name, Tensor.data_ptr
         else:
             yield table, name, Tensor.data_ptr
+    if is_borrowed(module):
+        yield {"": _WeightState(module)}, "", _WeightState.summary
 
 
 def is_fingerprinted(module: nn.Module, name: str) -> bool:
@@ -85,7 +107,8 @@ def is_fingerprinted(module: nn.Module, name: str) -> bool:
 
 def held_tensors(module: nn.Module) -> Iterator[Tensor]:
     """Those that last for as long as the module's `tensor_slots` stay as they are."""
-    return _memory_of([vars(module).get("bias"), *(each for table in _tables_of(module) for each in table.values())])
+    outside = [vars(module).get("bias"), _WeightState(module) if is_borrowed(module) else None]
+    return _memory_of([*outside, *(each for table in _tables_of(module) for each in table.values())])
 
 
 def _tables_of(module: nn.Module) -> list[dict[str, Any]]:
@@ -97,6 +120,8 @@ def _memory_of(values: Iterable[Any]) -> Iterator[Tensor]:
     for value in values:
         if type(value) is StoredTensor:
             yield from (each for each in (value.held, value.order) if each is not None)
+        elif type(value) is _WeightState:
+            yield from _memory_of(value.values())
         elif isinstance(value, Tensor):
             yield value
 

@@ -5,7 +5,6 @@ A step of a few hundred tokens waits for the host, where a dense layer's autogra
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,18 +13,19 @@ from torch.nn.functional import linear
 
 from ..formats import PackedWeight
 from ..torch_internals import is_in_functorch
-from .binding import BINDING, Binding, TrainingLaunches, for_a_call
+from .binding import BINDING, Binding, TrainingLaunches, WeightOf, for_a_call
 from .functional import is_autocast, quantized_linear
 from .tracing import is_jit_tracing
 
 
-def training_forward(layer: nn.Module, x: Tensor, weight_of: Callable[[Any], PackedWeight]) -> Tensor:
-    """For an input that needs a gradient, and a layer whose buffers stay where they are until the backward pass."""
+def training_forward(layer: nn.Module, x: Tensor, weight_of: WeightOf) -> Tensor | None:
+    """As `packed_forward`, for an input that needs a gradient. The tensors must last until the backward pass."""
     if is_jit_tracing() or is_in_functorch():
-        return quantized_linear(x, weight_of(layer))
+        return None if (traced := weight_of(layer)) is None else quantized_linear(x, traced)
     binding: Binding | None = layer.__dict__.get(BINDING)
     found = for_a_call(layer, binding if binding is not None and binding.is_current() else None, weight_of)
-    assert found is not None
+    if found is None or not found[0].takes(x.dtype):
+        return None
     binding, weight = found
     # A binding that the layer did not keep lasts for one call, as when the weight is made from other buffers.
     is_kept = layer.__dict__.get(BINDING) is binding

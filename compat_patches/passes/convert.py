@@ -11,6 +11,7 @@ from torch import nn
 
 from ..layers.binding import weight_on_our_kernels
 from ..layers.linear import PackedModule, QuantizedLinear
+from ..layers.snapshot import is_borrowed
 
 _TORCHS_OWN = set(vars(nn.Module()))
 _ACCELERATES = {"_hf_hook", "_old_forward", "forward"}
@@ -22,8 +23,8 @@ def packed_layers(model: nn.Module) -> dict[str, Any]:
 
 
 def is_packed(module: Any) -> bool:
-    """Whether it is one of our packed modules, or one of upstream's layers that a patch has put on our kernels."""
-    return isinstance(module, PackedModule) or weight_on_our_kernels(module) is not None
+    """Whether it is one of our packed modules, or one of upstream's layers that a patch has put in our care."""
+    return isinstance(module, PackedModule) or (not is_borrowed(module) and weight_on_our_kernels(module) is not None)
 
 
 def uncounted_weights(model: nn.Module) -> int:

@@ -15,9 +15,11 @@ from .convert import is_packed
 
 
 def packed_experts_of(block: nn.Module) -> nn.Module | None:
-    """The block's list of experts, with or without adapters, if they are packed."""
+    """The block's list of experts, with or without adapters, if they are packed or were separated for that."""
     experts = block._modules.get("experts")
-    return experts if isinstance(experts, nn.ModuleList) and any(map(is_packed, experts.modules())) else None
+    if not isinstance(experts, nn.ModuleList):
+        return None
+    return experts if "fused_path" in vars(experts) or any(map(is_packed, experts.modules())) else None
 
 
 def cover_idle_experts(modules: Iterable[nn.Module]) -> None:

@@ -46,9 +46,10 @@ def _after_adopting(original: Function) -> Function:
 
 def _into_packed_layers(original: Function) -> Function:
     def inject_adapter(self: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
-        if not any(map(is_packed, model.modules())):
-            return original(self, model, adapter_name, *args, **kwargs)
         config = self.peft_config[adapter_name]
+        if not any(map(is_packed, model.modules())):
+            with targeting_separate_experts(model, config, adapter_name):  # such as bitsandbytes'
+                return original(self, model, adapter_name, *args, **kwargs)
         refuse(*faults_of_patterns(vars(config), (path for path, _ in model.named_modules())))
         _refuse_to_change_weights(config, model)
         _refuse_on_shares(config, model)

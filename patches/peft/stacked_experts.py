@@ -65,13 +65,17 @@ def _stacks(model: Any) -> list[_Stack]:
         if (experts := packed_experts_of(block)) is None:
             continue
         expert, path = next(experts.children()), _WRAPPERS.sub("", f"{block_path}.experts")
-        found = [name for name, child in expert.named_children() if any(map(is_packed, child.modules()))]
+        found = [name for name, child in expert.named_children() if any(map(_is_linear, child.modules()))]
         *inward, down = sorted(found, key=lambda name: name in ("down_proj", "w2"))
         dense_path = getattr(experts, "fused_path", path.replace(".block_sparse_moe.", ".mlp."))
         first = "gate_up_proj" if len(inward) == 2 else "up_proj"
         stacks.append(_Stack(f"{dense_path}.{first}", path, experts, tuple(inward)))
         stacks.append(_Stack(f"{dense_path}.down_proj", path, experts, (down,)))
     return stacks
+
+
+def _is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or is_packed(module)
 
 
 def _base_model(model: Any) -> Any:
@@ -245,7 +249,20 @@ def keep_targets(module: ModuleType, editor: Editor) -> None:
         def convert(peft_config: Any, model: nn.Module, *args: Any, **kwargs: Any) -> None:
             if not any(map(packed_experts_of, model.modules())):
                 original(peft_config, model, *args, **kwargs)
+            elif routers := _bare_routers(peft_config, model):  # which it still has to name as parameters
+                others, peft_config.target_modules = set(peft_config.target_modules) - routers, routers
+                original(peft_config, model, *args, **kwargs)
+                peft_config.target_modules = {*others, *peft_config.target_modules}
 
         return convert
 
     editor.wrap("convert_peft_config_for_transformers", unless_separate, ("peft_config", "model"))
+
+
+def _bare_routers(config: Any, model: nn.Module) -> set[str]:
+    """Those of `target_modules` that name routers whose weight is dense, and in no linear layer."""
+    targets = getattr(config, "target_modules", None) or ()
+    routers = [module for path, module in model.named_modules() if path.endswith(".gate")]
+    if isinstance(targets, str) or any(map(_is_linear, routers)):
+        return set()
+    return {target for target in targets if target.rpartition(".")[2] == "gate"}

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,24 +17,28 @@ from .tiny import TOKENS, assert_logits, write_checkpoint
 _STEPS = 24
 
 
-def fast_generate() -> None:
-    calls = _calls_of("LlamaDecoderLayer")
+def _awq_model() -> Any:
+    folder = Path(tempfile.mkdtemp())
+    write_checkpoint(folder)
+    return load_with_ours(folder)
+
+
+def fast_generate(load: Callable[[], Any] = _awq_model) -> None:
+    calls = _calls_of("LlamaDecoderLayer", load)
     assert calls < _STEPS, f"Python ran a decoder layer {calls} times for {_STEPS} tokens"
 
 
 def fused_decoding() -> None:
     """The prefill and the check of the graph run each of the two MLPs once, and recognising it runs it on the CPU."""
-    calls = _calls_of("LlamaMLP")
+    calls = _calls_of("LlamaMLP", _awq_model)
     assert calls <= 4, f"the MLPs' own code ran {calls} times on the GPU"
 
 
-def _calls_of(class_name: str) -> int:
+def _calls_of(class_name: str, load: Callable[[], Any]) -> int:
     """How often that class's `forward` runs on the GPU in one call of `generate`, which must be right too."""
     if not isinstance(gpu := gpu_info(torch.device(best_device())), GpuInfo):
         raise CannotCheck(f"our Triton kernels do not run, because {gpu}")
-    folder = Path(tempfile.mkdtemp())
-    write_checkpoint(folder)
-    model, calls = load_with_ours(folder), []
+    model, calls = load(), []
     kind = next(type(module) for module in model.modules() if type(module).__name__ == class_name)
     forward = kind.forward
 

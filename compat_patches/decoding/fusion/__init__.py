@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ...kernels.triton.matmul.merged import MergedLinear
 from ...kernels.triton.matmul.weight_table import NotGroupable
+from ...layers.binding import kernel_dtype
 from ..attention import Attend
 from ..frontend import Frontend
 from .attention import fused_attention
@@ -64,6 +65,8 @@ class Fusion:
         self.merged.append(merged)
 
         def of_bases(x: Tensor) -> Tensor:
-            return torch.cat([base(x) for base in bases], -1) if (out := merged(x)) is None else out
+            dtype, *others = {kernel_dtype(base, x.dtype) for base in bases}
+            out = None if others or dtype is None else merged(x.to(dtype))
+            return torch.cat([base(x) for base in bases], -1) if out is None else out.to(x.dtype)
 
         return with_adapters(of_bases, adapters, [weight.layout.out_features for weight in weights], one_by_one)

@@ -30,7 +30,7 @@ from .inputs import CACHE_NAMES
 PACKAGES = Packages(
     followed=("transformers", "transformers_modules", "peft"),  # the second holds the code that comes with a checkpoint
     trusted=(
-        *("accelerate", "huggingface_hub", "awq", "auto_gptq", "einops", "timm", "kernels"),
+        *("accelerate", "huggingface_hub", "awq", "auto_gptq", "bitsandbytes", "einops", "timm", "kernels"),
         *("flash_attn", "flash_attn_interface", "fla", "causal_conv1d", "mamba_ssm"),
     ),
 )

@@ -85,7 +85,7 @@ def _is_fused(module: nn.Module) -> bool:
     if not hasattr(module, "is_transposed") and type(module).__name__ != "Llama4TextExperts":
         return False
     held = {name.removesuffix("_bias") for name in module.state_dict()}
-    return len(held) == 2 and held <= _STACKS
+    return len(held) == 2 and held <= _STACKS and not getattr(module, "has_post_expert_norm", False)
 
 
 def _merges_into(step: Any, stack: str) -> bool:
@@ -123,9 +123,9 @@ def _restore_block_name(model: nn.Module, path: str, renamings: list[Any]) -> No
         layer._modules[stored_parts[-2] if key == name else key] = layer._modules.pop(key)
 
 
-def _unfused(fused: Any, names_of: Callable[[str], list[str]]) -> nn.Module:
-    interleaved = not getattr(fused, "is_concatenated", type(fused).__name__ != "GptOssExperts")
-    stacks = {}
+def projections_of(fused: Any, names_of: Callable[[str], list[str]]) -> dict[str, tuple[Tensor, Tensor | None]]:
+    """Views of each projection's weights, [experts, outputs, inputs], and of its biases."""
+    interleaved, stacks = _is_interleaved(fused), {}
     for stack in ("gate_up_proj" if hasattr(fused, "gate_up_proj") else "up_proj", "down_proj"):
         weights, biases, names = getattr(fused, stack), getattr(fused, f"{stack}_bias", None), names_of(stack)
         weights = weights.mT if getattr(fused, "is_transposed", True) else weights
@@ -133,7 +133,15 @@ def _unfused(fused: Any, names_of: Callable[[str], list[str]]) -> nn.Module:
         for place, name in enumerate(names):
             rows = slice(place, None, len(names)) if interleaved else slice(place * width, (place + 1) * width)
             stacks[name] = (weights[:, rows], None if biases is None else biases[:, rows])
+    return stacks
 
+
+def _is_interleaved(fused: Any) -> bool:
+    return not getattr(fused, "is_concatenated", type(fused).__name__ != "GptOssExperts")
+
+
+def _unfused(fused: Any, names_of: Callable[[str], list[str]]) -> nn.Module:
+    interleaved, stacks = _is_interleaved(fused), projections_of(fused, names_of)
     weightless = copy.copy(fused)
     weightless._parameters = {}
     has_own_gate = hasattr(fused, "_apply_gate") and fused._apply_gate.__name__ != "_default_apply_gate"

@@ -20,7 +20,7 @@ def sparing_packed_weights(original: Function) -> Function:
             frozen = {name for path, layer in layers.items() for name, _ in layer.named_buffers(path)}
             self.parameters_to_ignore = {*self.parameters_to_ignore, *frozen}
             self._assign_modules_buffers()
-            cover_idle_experts(self.module.modules())
+        cover_idle_experts(self.module.modules())
 
     return __init__
 
