@@ -31,7 +31,7 @@ def becoming_dense(model: Any, dtype: torch.dtype | None = None) -> Iterator[Non
     layers = [[layer for layer in experts.modules() if is_packed(layer)] for experts in blocks]
     largest_block = max((sum(layer.in_features * layer.out_features for layer in each) for each in layers), default=0)
     dequantize_layers(model, dtype, spare_weights=largest_block)
-    _forget_quantization(model)
+    forget_quantization(model)
     vars(model)["_was_dequantized"] = True
     if dtype is not None:
         for parameter in model.parameters():  # not the buffers: a rotary embedding's stay in float32
@@ -69,7 +69,7 @@ def _is_unreadable(module: nn.Module) -> bool:
     return "qweight" in module._buffers and not is_packed(module)
 
 
-def _forget_quantization(model: nn.Module) -> None:
+def forget_quantization(model: nn.Module) -> None:
     for module in model.modules():
         for name in _MARKS_OF_A_MODEL:
             vars(module).pop(name, None)
