@@ -46,5 +46,12 @@ PATCHES = (
             "Target module QuantizedLinear(*) is not supported",
             "Cannot merge * layers when the model is gptq quantized",
         ),
+        caveats=(
+            (
+                "Cannot merge * layers when the model is gptq quantized",
+                "It cures `merge_and_unload()`, which then gives a dense model. `merge_adapter()` stays refused. "
+                "For a merged model that is packed, run `compat-patches quantize ADAPTER OUTPUT`.",
+            ),
+        ),
     ),
 )

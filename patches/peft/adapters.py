@@ -27,6 +27,7 @@ def install(module: ModuleType, editor: Editor) -> None:
     editor.wrap("BaseTuner.__init__", _after_adopting, ("self", "model"))
     editor.wrap("BaseTuner.inject_adapter", _into_packed_layers, ("self", "model", "adapter_name"))
     quantized_lora.count_as_linear(editor)
+    editor.wrap("BaseTuner.merge_adapter", merging.refusing_packed_layers, ("self",))
     merging.wrap_tuners(module, editor)
 
 

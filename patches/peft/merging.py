@@ -30,6 +30,19 @@ def wrap_tuners(module: ModuleType, editor: Editor) -> list[str]:
     return names
 
 
+def refusing_packed_layers(original: Function) -> Function:
+    def merge_adapter(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if any(is_packed(module._modules.get("base_layer")) for module in self.model.modules()):
+            raise RuntimeError(
+                "`merge_adapter()` cannot write into packed layers, which are read-only. `merge_and_unload()` gives a "
+                "dense model, and after `dequantize()` this call works too. For a packed model, save the adapter and "
+                "run `compat-patches quantize ADAPTER OUTPUT`."
+            )
+        return original(self, *args, **kwargs)
+
+    return merge_adapter
+
+
 def _into_dense_layers(original: Function) -> Function:
     def merge_and_unload(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not any(map(is_packed, self.model.modules())):

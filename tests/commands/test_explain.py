@@ -134,6 +134,8 @@ def test_a_patch_that_was_on_is_not_promised_and_nor_is_the_import(command):
 def test_a_cure_that_is_not_sure_says_so(command, patches):
     missing = command("explain", traceback("OSError: Error no file named model.safetensors", LOAD))
     assert "Limit: It cures this only if" in missing.stdout
+    merge = command("explain", "ValueError: Cannot merge LORA layers when the model is gptq quantized")
+    assert "`merge_adapter()` stays refused" in " ".join(merge.stdout.split())
     frames = f"{LOAD} transformers/quantizers/quantizer_awq.py:validate_environment"
     unknown = command("explain", traceback("TypeError: something new", frames))
     assert named(unknown) == ["transformers.load-quantized"] and "not certain" in unknown.stdout

@@ -81,7 +81,7 @@ def test_what_would_change_the_base_weight_is_refused_by_name(peft, twins, setti
 def test_a_merge_into_packed_layers_raises_and_loses_nothing(peft, twins, method):
     model = adapted(twins().packed(), config_of(peft, method))
     before = logits(model)
-    with pytest.raises(RuntimeError, match=r"read-only.*dequantize"):
+    with pytest.raises(RuntimeError, match=r"merge_and_unload.*dequantize.*compat-patches quantize"):
         model.merge_adapter()
     assert torch.equal(logits(model), before)
     assert_same(logits(model.unload()), logits(twins().dense()))
