@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
@@ -10,11 +11,13 @@ import torch
 
 from compat_patches.editor import Editor, Function
 
-from .._shared.quantizing.layer_names import name_of, naming
-from .._shared.scoped import bound
+from .._shared.scoped import bound, setting
 
 _LEAST_ON_A_RETRY = 0.01  # auto-gptq's default. With less, a factorisation may succeed and be mostly rounding error
 _MOST = 1.0  # as large as the mean of the diagonal, which outweighs any rounding error
+
+# The solver is given a layer without its name, which messages need.
+_names: ContextVar[dict[Any, str] | None] = ContextVar("layer names", default=None)
 
 
 def in_model(module: ModuleType, editor: Editor) -> None:
@@ -27,7 +30,7 @@ def in_solver(module: ModuleType, editor: Editor) -> None:
 
 def _naming_layers(original: Function) -> Function:
     def quantize(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with naming({layer: name for name, layer in self.model.named_modules()}):
+        with setting(_names, {layer: name for name, layer in self.model.named_modules()}):
             return original(self, *args, **kwargs)
 
     return quantize
@@ -35,7 +38,7 @@ def _naming_layers(original: Function) -> Function:
 
 def _retrying(original: Function) -> Function:
     def fasterquant(self: Any, *args: Any, **kwargs: Any) -> Any:
-        call, name = bound(original, self, *args, **kwargs), name_of(self.layer)
+        call, name = bound(original, self, *args, **kwargs), (_names.get() or {}).get(self.layer, self.layer)
         if not self.H.isfinite().all():
             raise ValueError(
                 f"Cannot quantize {name}: its calibration inputs hold NaN or infinity. "

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import torch
@@ -16,8 +15,6 @@ TEXTS = ["".join(chr(token - 1) for token in row) for row in TOKENS.tolist()]  #
 
 def quantize_gptq() -> None:
     upstream("transformers.quantizers")
-    sys.modules["gptqmodel"] = None  # type: ignore[assignment]  # which would take the job
-    upstream("auto_gptq")
     folder = save_tiny_model()
     expected = logits(transformers.AutoModelForCausalLM.from_pretrained(folder, torch_dtype=torch.float32))
     model = quantized(folder, {"device_map": "auto"})

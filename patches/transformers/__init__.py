@@ -59,13 +59,14 @@ PATCHES = (
     Patch(
         id="transformers.quantize-gptq",
         symptom="NameError: name 'QuantizeConfig' is not defined, when `GPTQConfig` is to quantize a dense model",
-        cause="transformers and optimum now quantize only with gptqmodel, and before that only on a GPU.",
+        cause="transformers and optimum now quantize only with gptqmodel, and before that only on a GPU. With the "
+        "patch, a solver of our own does it, which needs only torch.",
         upstream="https://github.com/huggingface/optimum/blob/main/optimum/gptq/quantizer.py",
         fixes={"transformers.quantizers.auto": "quantizing.choice:install"},
         probe=".probes.gptq_config:quantize_gptq",
         errors=_OF_QUANTIZING,
         clues=("quantizer_gptq", "optimum/gptq", "QuantizeConfig", "EXLLAMA_V1", "GPTQ quantized", "quantize model"),
-        caveats=tuple((error, "It is for a dense model, and needs auto-gptq installed.") for error in _OF_QUANTIZING),
+        caveats=tuple((error, "It is for quantizing a dense model.") for error in _OF_QUANTIZING),
     ),
     Patch(
         id="transformers.load-quantized",

@@ -1,12 +1,9 @@
 import gc
-import sys
 import tempfile
 
 import pytest
 
 from compat_patches.engine.settings import active
-from compat_patches.patches.transformers.quantizing import choice
-from tests.patches.libraries import upstream
 
 from .libraries import Awq, Gptq
 
@@ -26,11 +23,3 @@ def on_plain_torch(patches_for_the_file):
 @pytest.fixture(params=[Awq, Gptq], ids=lambda library: library.name)
 def library(request, on_plain_torch, patches, quick):
     return request.param()
-
-
-@pytest.fixture
-def by_auto_gptqs_solver(quick, monkeypatch):
-    """Whatever else could take the job of a `GPTQConfig`."""
-    upstream("auto_gptq")
-    monkeypatch.setitem(sys.modules, "gptqmodel", None)
-    monkeypatch.setattr(choice, "_optimum_drives_auto_gptq", lambda: False)

@@ -1,21 +1,18 @@
-"""A Hessian that cannot be factorised, through auto-gptq's own script and through `GPTQConfig`."""
+"""A Hessian that cannot be factorised, in auto-gptq's own script."""
 
 import pytest
 
-from compat_patches.patches.probes.gptq_config import quantized
 from compat_patches.patches.probes.tiny import ROUNDING_NOISE, assert_logits, logits, tiny_model
 
 from .libraries import Gptq
 
 
-@pytest.fixture(params=["script", "GPTQConfig"])
-def quantize(request, by_auto_gptqs_solver, tmp_path):
+@pytest.fixture
+def quantize(quick, tmp_path):
     library = Gptq()
 
     def run(model, damp_percent):
         model.save_pretrained(tmp_path)
-        if request.param == "GPTQConfig":
-            return quantized(tmp_path, damp_percent=damp_percent)
         opened = library.open(tmp_path)
         opened.quantize_config.damp_percent = damp_percent
         return library.quantize(opened).model

@@ -2,25 +2,26 @@
 
 import json
 import sys
-from types import ModuleType
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
 
+from compat_patches.engine import messages
+from compat_patches.engine.settings import active
 from compat_patches.layers.linear import QuantizedLinear
 from compat_patches.patches.probes.gptq_config import TEXTS, quantized
 from compat_patches.patches.probes.tiny import TOKENS, assert_logits, logits, save_tiny_model, tiny_model
-from compat_patches.patches.transformers.quantizing import stages
+from compat_patches.patches.transformers.quantizing.blocks import find_blocks
 from compat_patches.patches.transformers.quantizing.quantizer import SolverQuantizer
 from compat_patches.patches.transformers.quantizing.replay import Replay
-from compat_patches.patches.transformers.quantizing.sequential import quantize_model
+from compat_patches.quantizing import stages
 from tests.patches.libraries import upstream
 
 from .libraries import dense_tensors, oracle_logits
 
-pytestmark = pytest.mark.usefixtures("by_auto_gptqs_solver")
+pytestmark = pytest.mark.usefixtures("quick")
 
 AUTO = transformers.AutoModelForCausalLM
 MIXED_ATTENTION = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 4}
@@ -110,7 +111,7 @@ def test_layers_that_share_a_weight_are_refused_before_the_work():
     first, second = (block.mlp.up_proj for block in model.model.layers)
     second.weight = first.weight
     with pytest.raises(ValueError, match=r"layers.1.mlp.up_proj: it shares its weight with model.layers.0.mlp.up_proj"):
-        quantize_model(model, [{"input_ids": TOKENS}], transformers.GPTQConfig(4))
+        find_blocks(model)
 
 
 def test_each_block_is_calibrated_on_what_the_model_gives_it(family):
@@ -144,21 +145,21 @@ def test_widths_need_be_no_multiple_of_anything(settings, check):
 
 
 def test_it_beats_rounding_to_nearest():
-    """At the greatest damping, and with one token, the solver learns next to nothing."""
+    """From one token, the solver learns next to nothing."""
     folder = save_tiny_model()
     calibrated, blind = (quantized(folder, **s) for s in ({}, {"dataset": ["~"], "damp_percent": 0.99}))
     assert mean_error(logits(calibrated), dense_logits(folder)) < 0.7 * mean_error(logits(blind), dense_logits(folder))
 
 
 @pytest.mark.parametrize("packing", ["gptq", "gptq_v2"])
-def test_a_zero_point_of_0_survives(packing, check, tmp_path):
+def test_a_zero_point_is_0_only_where_every_library_reads_it_alike(packing, check, tmp_path):
     model = tiny_model(num_hidden_layers=1)
     weight = model.model.layers[0].mlp.up_proj.weight.data
     weight[::3] = weight[::3].abs() + 0.05
     model.save_pretrained(tmp_path / "dense")
     packed = quantized(tmp_path / "dense", sym=False, checkpoint_format=packing)
     layer = packed.model.layers[0].mlp.up_proj
-    assert (layer.layout.unpack_zeros(layer.qzeros) == 0).any()
+    assert (layer.layout.unpack_zeros(layer.qzeros) == 0).any() == (packing == "gptq_v2")
     check(packed)
     assert mean_error(dense_tensors(tmp_path / "packed")[0]["model.layers.0.mlp.up_proj.weight"], weight) < 0.12
 
@@ -214,21 +215,45 @@ def test_bad_settings_are_refused_by_name(settings, cause):
         quantized(save_tiny_model(num_hidden_layers=1), **settings)
 
 
-def test_with_neither_library_the_error_names_both(monkeypatch):
-    monkeypatch.setitem(sys.modules, "auto_gptq.quantization", None)
-    with pytest.raises(ImportError, match=r"pip install gptqmodel.*pip install auto-gptq"):
-        quantized(save_tiny_model())
+def test_a_group_size_that_other_loaders_refuse_gets_a_warning(monkeypatch):
+    monkeypatch.setattr(messages, "_warned", set())
+    with pytest.warns(RuntimeWarning, match=r"128 does not divide the 64 inputs of model.layers.0.*64 divides every"):
+        quantized(save_tiny_model(num_hidden_layers=1), group_size=128)
 
 
-def test_a_gptqmodel_that_does_not_fit_optimum_leaves_the_job_to_auto_gptq(monkeypatch):
-    monkeypatch.setitem(sys.modules, "gptqmodel", ModuleType("gptqmodel"))
+def test_activations_that_overflow_name_their_layer(tmp_path):
+    model = tiny_model()
+    model.model.layers[0].post_attention_layernorm.weight.data.fill_(3000)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"model\.layers\.\d\.\w+\.\w+_proj: its calibration inputs hold NaN or inf"):
+        quantized(tmp_path)
+
+
+def test_an_encoder_is_quantized_if_it_is_named(tmp_path):
+    config = transformers.T5Config(vocab_size=128, d_model=64, d_kv=32, d_ff=64, num_layers=2, num_heads=2)
+    transformers.T5ForConditionalGeneration(config).save_pretrained(tmp_path)
+
+    def load(**settings):
+        request = transformers.GPTQConfig(8, dataset=[{"input_ids": TOKENS}], group_size=32, **settings)
+        return transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path, quantization_config=request)
+
+    with pytest.raises(ValueError, match="not a decoder"):
+        load()
+    assert isinstance(
+        load(block_name_to_quantize="encoder.block").encoder.block[1].layer[1].DenseReluDense.wo, QuantizedLinear
+    )
+
+
+def test_it_needs_none_of_the_other_libraries(monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("auto_gptq.")] + ["auto_gptq", "optimum", "gptqmodel"]:
+        monkeypatch.setitem(sys.modules, name, None)
+    monkeypatch.setattr(active, "kernels", "upstream")
     assert isinstance(quantized(save_tiny_model(num_hidden_layers=1)).hf_quantizer, SolverQuantizer)
 
 
-def test_gptqmodel_keeps_the_job():
-    del sys.modules["gptqmodel"]
+@pytest.mark.parametrize(("kernels", "quantizer"), [("auto", "SolverQuantizer"), ("upstream", "GptqHfQuantizer")])
+def test_gptqmodel_gets_the_job_only_when_it_is_asked_for(kernels, quantizer, monkeypatch):
     upstream("gptqmodel")
-    chosen = transformers.quantizers.AutoHfQuantizer.from_config(
-        transformers.GPTQConfig(4, dataset=TEXTS), pre_quantized=False
-    )
-    assert type(chosen).__name__ == "GptqHfQuantizer"
+    monkeypatch.setattr(active, "kernels", kernels)
+    request = transformers.GPTQConfig(4, dataset=TEXTS)
+    assert type(transformers.quantizers.AutoHfQuantizer.from_config(request, pre_quantized=False)).__name__ == quantizer

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 
 def require_packable(name: str, inputs: int, outputs: int, group_size: int, multiple: int = 32) -> None:
@@ -19,10 +19,15 @@ def require_packable(name: str, inputs: int, outputs: int, group_size: int, mult
         raise ValueError(f"Cannot quantize {name}: its {outputs} outputs are not a multiple of {multiple}.")
 
 
-def require_finite(model: nn.Module, action: str) -> None:
-    for name, tensor in model.state_dict().items():
-        if tensor.is_floating_point() and not tensor.is_meta and not tensor.isfinite().all():
+def require_finite(model: nn.Module, action: str, prefix: str = "") -> None:
+    for name, tensor in model.state_dict(prefix=prefix).items():
+        if tensor.is_floating_point() and not tensor.is_meta and not _is_finite(tensor):
             raise ValueError(f"Cannot {action} the model: {name} holds NaN or infinity.")
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    """NaN spreads to both extremes. `isfinite` of the whole would take several times the tensor's memory."""
+    return not tensor.numel() or all(extreme.isfinite() for extreme in tensor.aminmax())
 
 
 def require_other_folder(model: Any, folder: str | os.PathLike[str]) -> None:

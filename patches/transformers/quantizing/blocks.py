@@ -1,23 +1,39 @@
-"""Finds a model's decoder blocks, and the layers in them to quantize, by structure and not by family."""
+"""Finds a model's decoder blocks, by structure and not by family."""
 
 from __future__ import annotations
 
-import re
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from itertools import takewhile
 from typing import Any, NamedTuple
 
 from torch import nn
-from transformers.pytorch_utils import Conv1D
 
 from compat_patches.layers.linear import PackedModule
-from compat_patches.layers.plain_linear import is_plain_linear
+from compat_patches.quantizing.linears import linear_layers, matrix_of, quantizable_layers
 
-_ROUTER = re.compile(r"(^|\.)(gate|router|shared_expert_gate)(\.|$)")
+from ..._shared.scoped import substituted
 
 
 class Blocks(NamedTuple):
     path: str
     modules: nn.ModuleList
+
+    def named(self) -> Iterator[tuple[str, nn.Module]]:
+        return ((f"{self.path}.{number}", block) for number, block in enumerate(self.modules))
+
+    def only(self, *blocks: nn.Module) -> AbstractContextManager[None]:
+        """Hides the others, so that what is written for a whole model can work on a block at a time."""
+        shown = {name: block for name, block in self.modules.named_children() if block in blocks}
+        return substituted(self.modules, _modules=shown)
+
+    def inputs(self, width_multiple: int = 1) -> dict[str, int]:
+        """How many each layer has that would be quantized, by its path."""
+        return {
+            f"{path}.{name}": len(matrix_of(layer))
+            for path, block in self.named()
+            for name, layer in quantizable_layers(block, width_multiple).items()
+        }
 
     def packed_names(self) -> tuple[list[str], bool]:
         """The packed layers' names within a block, and whether any matrix of a block is left dense."""
@@ -26,8 +42,10 @@ class Blocks(NamedTuple):
         return list(packed), any(weight.dim() > 1 for weight in self.modules.parameters())
 
 
-def find_blocks(model: Any, path: str | None) -> Blocks:
+def find_blocks(model: Any, path: str | None = None) -> Blocks:
     """Unless the user names it, the list of blocks is the one nearest to the text's embedding, and then the largest."""
+    if model.main_input_name != "input_ids" or (model.config.is_encoder_decoder and path is None):
+        raise ValueError(f"Cannot quantize {type(model).__name__}: it is not a decoder of text.")
     modules = dict(model.named_modules())
     lists = {name: part for name, part in modules.items() if isinstance(part, nn.ModuleList) and linear_layers(part)}
     if path is None and lists:
@@ -43,21 +61,13 @@ def find_blocks(model: Any, path: str | None) -> Blocks:
             f"Cannot quantize {type(model).__name__}: it has no list of blocks with linear layers"
             + (f" at block_name_to_quantize={path!r}." if path else ".")
         )
-    return Blocks(path, lists[path])
+    return _with_own_weights(Blocks(path, lists[path]))
 
 
-def linear_layers(block: nn.Module) -> dict[str, nn.Module]:
-    layers = ((name, layer) for name, layer in block.named_modules() if isinstance(layer, (nn.Linear, Conv1D)))
-    return {name: layer for name, layer in layers if is_plain_linear(layer)}
-
-
-def quantizable_layers(block: nn.Module) -> dict[str, nn.Module]:
-    """A router is small, and its rounding would send tokens to other experts, so it stays dense."""
-    return {name: layer for name, layer in linear_layers(block).items() if not _ROUTER.search(name)}
-
-
-def stacked_weights(block: nn.Module) -> list[str]:
-    """Experts that are held as one tensor of three dimensions."""
-    others = (part for part in block.named_modules() if not isinstance(part[1], nn.Conv1d))
-    weights = (pair for path, part in others for pair in part.named_parameters(path, recurse=False))
-    return [name for name, weight in weights if weight.dim() == 3 and min(weight.shape) > 1]
+def _with_own_weights(blocks: Blocks) -> Blocks:
+    owners: dict[int, str] = {}
+    for path, block in blocks.named():
+        for name, layer in linear_layers(block).items():
+            if (owner := owners.setdefault(id(layer.weight), f"{path}.{name}")) != f"{path}.{name}":
+                raise ValueError(f"Cannot quantize {path}.{name}: it shares its weight with {owner}.")
+    return blocks

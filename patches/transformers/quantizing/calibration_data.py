@@ -1,27 +1,62 @@
-"""From the `dataset` of a `GPTQConfig` to batches of tokens."""
+"""From the `dataset` of a `GPTQConfig`, or the command's texts, to batches of tokens."""
 
 from __future__ import annotations
 
 import importlib
-from collections.abc import Mapping
+import random
+from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from ..._shared.scoped import substituted
 
 Batch = dict[str, Tensor]
 _LONGEST_SAMPLE = 4028  # optimum's limit on a sample of a named data set
+_WINDOW, _WINDOWS = 2048, 128  # as in the GPTQ paper
+_CHARACTERS_PER_PIECE = 8192
+
+Sample = Any  # a text, or a list of chat messages
 
 
 def batches(settings: Any, config: Any) -> list[Batch]:
     samples = _named(settings, config) if isinstance(settings.dataset, str) else settings.dataset
     tokenizer = _tokenizer(settings, config) if any(isinstance(sample, str) for sample in samples) else None
     rows = [row for number, sample in enumerate(samples) for row in _rows(number, sample, tokenizer)]
-    size = settings.batch_size
-    return [_padded(rows[start : start + size], settings.pad_token_id or 0) for start in range(0, len(rows), size)]
+    # Only rows of one length share a batch, since padding would count among a layer's inputs.
+    alike = (torch.stack(list(same)) for _, same in groupby(sorted(rows, key=len), len))
+    return [_batch(tokens) for stack in alike for tokens in stack.split(settings.batch_size)]
+
+
+def windows(samples: Sequence[Sample], tokenizer: Any, config: Any) -> list[Batch]:
+    """Joins the samples and cuts them into windows. Of more than is needed, it takes pieces from all over."""
+    length = min(_WINDOW, _context_length(config))
+    pieces = [piece for sample in samples for piece in _pieces(sample)]
+    random.Random(0).shuffle(pieces)
+    tokens: list[int] = []
+    while pieces and len(tokens) < length * _WINDOWS:
+        is_text = isinstance(piece := pieces.pop(), str)
+        text = piece if is_text else tokenizer.apply_chat_template(piece, tokenize=False)
+        tokens += tokenizer(text, add_special_tokens=is_text, verbose=False)["input_ids"]
+    if not tokens:
+        raise ValueError("The model's tokenizer finds no tokens in the calibration data.")
+    return [_batch(row[None]) for row in torch.tensor(tokens).split(length)[:_WINDOWS]]
+
+
+def _pieces(sample: Sample) -> list[Sample]:
+    if not isinstance(sample, str):
+        return [sample]
+    return [sample[start : start + _CHARACTERS_PER_PIECE] for start in range(0, len(sample), _CHARACTERS_PER_PIECE)]
+
+
+def _batch(tokens: Tensor) -> Batch:
+    return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+
+
+def _context_length(config: Any) -> int:
+    return getattr(getattr(config, "text_config", config), "max_position_embeddings", None) or _WINDOW
 
 
 def _rows(number: int, sample: Any, tokenizer: Any) -> list[Tensor]:
@@ -34,14 +69,6 @@ def _rows(number: int, sample: Any, tokenizer: Any) -> list[Tensor]:
     if not mask.any(1).all():
         raise ValueError(f"Calibration example {number} has no tokens.")
     return [row[kept] for row, kept in zip(tokens, mask)]
-
-
-def _padded(rows: list[Tensor], pad_token: int) -> Batch:
-    """On the right, where causal attention hides it from the real tokens."""
-    return {
-        "input_ids": pad_sequence(rows, batch_first=True, padding_value=pad_token),
-        "attention_mask": pad_sequence([torch.ones_like(row) for row in rows], batch_first=True),
-    }
 
 
 def _tokenizer(settings: Any, config: Any) -> Any:
@@ -58,6 +85,5 @@ def _named(settings: Any, config: Any) -> Any:
     # optimum.gptq would import gptqmodel, which here is missing or broken.
     with substituted(importlib.import_module("optimum.utils"), is_gptqmodel_available=lambda: False):
         data = importlib.import_module("optimum.gptq.data")
-    text_config = getattr(config, "text_config", config)
-    length = settings.model_seqlen or min(_LONGEST_SAMPLE, getattr(text_config, "max_position_embeddings", 2048))
+    length = settings.model_seqlen or min(_LONGEST_SAMPLE, _context_length(config))
     return data.get_dataset(settings.dataset, _tokenizer(settings, config), seqlen=length, split="train")

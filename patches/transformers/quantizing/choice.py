@@ -1,4 +1,4 @@
-"""Chooses who quantizes a dense model: transformers' own quantizer if it can, and else ours."""
+"""Chooses who quantizes a dense model: our solver, unless upstream's layers are wanted and its solver can run."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from compat_patches.editor import Editor, Function
-from compat_patches.engine.messages import note
+from compat_patches.engine.messages import note, summary_of
 from compat_patches.engine.versions import is_at_least
 
 from ..._shared.scoped import bound
@@ -26,45 +26,35 @@ def _choosing_who_quantizes(original: Function) -> Function:
         is_dense = not bound(original, cls, settings, *args, **kwargs).kwargs.get("pre_quantized", True)
         if is_dense and isinstance(settings, dict) and settings.get("quant_method") == "gptq":
             settings = importlib.import_module("transformers").GPTQConfig.from_dict(settings)
-        if not is_dense or getattr(settings, "quant_method", None) != "gptq" or _optimum_drives_auto_gptq():
+        if not is_dense or getattr(settings, "quant_method", None) != "gptq":
             return original(cls, quantization_config, *args, **kwargs)
-        try:
-            _require_gptqmodel(settings)
-            quantizer = original(cls, quantization_config, *args, **kwargs)
-            quantizer.validate_environment()
-        except Exception as error:  # a library that does not fit its neighbours fails in any way
-            return _with_auto_gptq(settings, f"{type(error).__name__}: {error}")
-        return quantizer
+        from ..loading.upstream import wish_for_upstream  # only now, since these import the module that is patched
+        from .quantizer import SolverQuantizer
+        from .settings import obstacle
+
+        if wish_for_upstream("gptq", {}, {"quantization_config": settings}) or obstacle(settings):
+            try:
+                _require_upstream_solver(settings)
+                quantizer = original(cls, quantization_config, *args, **kwargs)
+                quantizer.validate_environment()
+            except Exception as error:  # a library that does not fit its neighbours fails in any way
+                note("quantizer", f"our solver quantizes, because transformers' cannot ({summary_of(error)})")
+            else:
+                return quantizer
+        return SolverQuantizer(settings)
 
     return from_config
 
 
-def _optimum_drives_auto_gptq() -> bool:
-    """It needs a GPU, and decoder layers that return tuples."""
+def _require_upstream_solver(settings: Any) -> None:
+    # For auto-gptq, optimum needs a GPU, and decoder layers that return tuples.
     is_recent = is_at_least("transformers", "4.53") or is_at_least("optimum", "2.1")
-    return not is_recent and all(map(find_spec, ("optimum", "auto_gptq"))) and torch.cuda.is_available()
-
-
-def _require_gptqmodel(settings: Any) -> None:
+    if not is_recent and find_spec("auto_gptq") and torch.cuda.is_available():
+        return
     back_ends = importlib.import_module("gptqmodel").BACKEND
     driver = importlib.import_module("optimum.gptq.quantizer")
     if not hasattr(driver, "gptqmodel_version"):
-        raise ImportError("this release of optimum does not use it")
+        raise ImportError("this release of optimum does not use gptqmodel")
     # optimum would meet this only after the long work.
     if settings.desc_act and "EXLLAMA_V1" in driver.GPTQQuantizer.post_init_model.__code__.co_names:
         back_ends.EXLLAMA_V1  # noqa: B018
-
-
-def _with_auto_gptq(settings: Any, gptqmodel_fault: str) -> Any:
-    try:
-        importlib.import_module("auto_gptq.quantization")
-    except Exception as error:
-        raise ImportError(
-            "Quantizing with GPTQConfig needs gptqmodel with optimum (`pip install gptqmodel optimum`), or auto-gptq "
-            f"(`pip install auto-gptq`). gptqmodel cannot serve ({gptqmodel_fault}), "
-            f"and nor can auto-gptq ({type(error).__name__}: {error})."
-        ) from error
-    from .quantizer import SolverQuantizer  # which needs accelerate, as auto-gptq does
-
-    note("quantizer", f"auto-gptq's solver quantizes, because gptqmodel cannot serve ({gptqmodel_fault})")
-    return SolverQuantizer(settings)

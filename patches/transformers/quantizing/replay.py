@@ -11,7 +11,6 @@ from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 import torch
-from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
 from ..._shared.scoped import substituted
@@ -39,10 +38,10 @@ class Replay:
         self._model, self._blocks, self._batch = model, blocks, batch
         self._finished = 0
         self._output: Any = None
-        self._device = torch.device("cpu")  # where the model keeps its hidden states
+        self._home: tuple[torch.device, torch.dtype | None] = (torch.device("cpu"), None)  # of the hidden states
         self._shared: dict[str, Any] = {}  # what blocks leave in a dictionary for later ones, such as keys and values
 
-    def arguments(self, device: torch.device) -> Call:
+    def arguments(self, device: torch.device, dtype: torch.dtype | None = None) -> Call:
         calls = []
 
         def record(*args: Any, **kwargs: Any) -> None:
@@ -50,7 +49,7 @@ class Replay:
             raise _Reached
 
         embedding = self._model.get_input_embeddings().weight
-        batch = self._batch if embedding.is_meta else send_to_device(self._batch, embedding.device)
+        batch = self._batch if embedding.is_meta else _moved(self._batch, embedding.device)
         with ExitStack() as scope, suppress(_Reached):
             for block in self._blocks[: self._finished]:
                 scope.enter_context(substituted(block, forward=lambda *args, **kwargs: self._output))
@@ -59,13 +58,25 @@ class Replay:
         if not calls:
             raise ValueError(f"Cannot quantize the model: a pass over text never reaches block {self._finished}.")
         args, kwargs = calls[0]
-        self._device = next(value.device for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
-        return Call(*send_to_device((args, {**kwargs, **self._shared}), device))
+        hidden = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+        self._home = hidden.device, dtype and hidden.dtype
+        return Call(*_moved((args, {**kwargs, **self._shared}), device, dtype))
 
     def advance(self, call: Call) -> None:
-        self._output = send_to_device(call.run(self._blocks[self._finished]), self._device)
+        self._output = _moved(call.run(self._blocks[self._finished]), *self._home)
         self._shared = {name: value for name, value in call.kwargs.items() if isinstance(value, MutableMapping)}
         self._finished += 1
+
+
+def _moved(value: Any, device: torch.device, dtype: torch.dtype | None = None) -> Any:
+    if isinstance(value, Tensor):
+        return value.to(device, dtype if value.is_floating_point() else None)
+    kind: Any = type(value)
+    if isinstance(value, MutableMapping):
+        return kind({key: _moved(part, device, dtype) for key, part in value.items()})
+    if isinstance(value, (tuple, list)):
+        return getattr(kind, "_make", kind)(_moved(part, device, dtype) for part in value)
+    return value
 
 
 def _copied(value: Any) -> Any:
