@@ -1,8 +1,9 @@
 """Fine-tunes a 4-bit model with LoRA and TRL's SFTTrainer, merges the adapter, and loads the result without us.
 
-python examples/answer_a_question.py --output packed    # SmolLM2-135M in 4 bits
+compat-patches quantize HuggingFaceTB/SmolLM2-135M-Instruct packed
 python examples/fine_tune.py packed --output tuned
 torchrun --nproc-per-node 2 examples/fine_tune.py packed --output tuned-by-two
+compat-patches quantize tuned/adapter served    # the merged model, in 4 bits again
 """
 
 from __future__ import annotations
@@ -62,7 +63,7 @@ def train(name: str, output: Path, steps: int) -> SFTTrainer:
     except (OSError, ValueError) as error:
         raise SystemExit(f"Cannot use {name}: {error}") from None
     if not getattr(model, "is_quantized", False):
-        raise SystemExit(f"{name} is not quantized. answer_a_question.py --output makes a model that is.")
+        raise SystemExit(f"{name} is not quantized. `compat-patches quantize` makes a model that is.")
     settings = SFTConfig(
         output / "adapter",
         max_steps=steps,

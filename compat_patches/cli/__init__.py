@@ -14,14 +14,15 @@ from typing import NoReturn
 from .. import __version__
 from ..engine.declarations import declared_patches
 from ..engine.settings import nearest
-from . import check, enable, explain, report
+from . import check, enable, explain, quantize, report
 from .terminal import CommandError, complain, usable_streams
 
 _COMMANDS = {
-    "report": "show the versions, GPUs, kernels and each patch's state (the default)",
+    "report": "say what is installed, what will be fast here and what is wrong (the default)",
     "explain": "find the patch for an error message, a traceback on standard input, or an id",
     "verify": "reproduce each fault with its patch off, and check it with the patch on",
     "check": "say how a model would be loaded here, or why it would be refused, without loading it",
+    "quantize": "pack a model, or an adapter with its base, as a GPTQ checkpoint",
     "run": "run a command with the patches on in every Python that it starts",
     "enable": "turn the patches on whenever this environment's Python starts",
     "disable": "undo `enable`",
@@ -57,15 +58,17 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     commands = {name: subparsers.add_parser(name, help=text, description=text) for name, text in _COMMANDS.items()}
     for name in ("report", "verify", "check"):
         commands[name].add_argument("--json", action="store_true", help="print JSON")
+    commands["report"].add_argument("--all", action="store_true", help="list each patch, with its state and reason")
     commands["verify"].add_argument("ids", nargs="*", metavar="ID", help="an id or a glob; by default, all")
     commands["verify"].add_argument("--kernels", action="store_true", help="check the GPU kernels instead")
     commands["check"].add_argument("model", metavar="MODEL", help="a folder, or a name on the Hub")
     commands["check"].add_argument("--revision", help="a branch, tag or commit on the Hub")
     commands["check"].add_argument("--trust-remote-code", action="store_true", help="run the model's own Python files")
+    quantize.add_arguments(commands["quantize"])
     commands["explain"].add_argument("words", nargs="*", metavar="TEXT", help="by default, standard input")
     commands["run"].add_argument("words", nargs="*", metavar="COMMAND", help="for example: -- python script.py")
 
-    command, *rest = ["report", *arguments] if arguments in ([], ["--json"]) else arguments
+    command, *rest = ["report", *arguments] if {*arguments} <= {"--json", "--all"} else arguments
     if command in ("explain", "run") and rest not in (["-h"], ["--help"]):
         # These words are the user's own, however much they look like options.
         return argparse.Namespace(command=command, words=rest[1:] if rest[:1] == ["--"] else rest)
@@ -90,10 +93,12 @@ def _execute(options: argparse.Namespace) -> int:
         return verify.main(ids, options.json)
     if options.command == "check":
         return check.main(options)
+    if options.command == "quantize":
+        return quantize.main(options)
     if options.command == "explain":
         return _explain(options.words)
     if options.command == "report":
-        return report.main(options.json)
+        return report.main(options.json, options.all)
     print(enable.enable() if options.command == "enable" else enable.disable())
     return 0
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import sys
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
@@ -13,16 +14,18 @@ from ..record import APPLIED, NOT_INSTALLED, WAITING, Status
 if TYPE_CHECKING:
     from ..kernels.status import BackEndStatus
 
-_LOADER = "transformers.load-quantized"
+Row = dict[str, Any]
+LOADER = "transformers.load-quantized"
+US = "compat_patches"  # as the owner of a row's `layers`
 _ANY_FORMAT = "every format"
 _KERNEL_PATCHES = {"awq": "autoawq.fast-kernel", "auto_gptq": "auto-gptq.fast-kernel"}
 _GAINS = {
-    "transformers.fast-generate": "`generate` replays its steps as CUDA graphs, where the call allows that",
-    "transformers.fused-decoding": "those steps use fused kernels",
-    "transformers.grouped-experts": "the experts of an MoE block run together",
+    "transformers.fast-generate": "CUDA graphs",
+    "transformers.fused-decoding": "fused kernels",
+    "transformers.grouped-experts": "grouped experts",
 }
 
-# Each library that loads a format by itself, and the patch that chooses its kernel.
+# Each library that has layers of its own for a format, and the patch that chooses their kernel.
 ROUTES = (
     ("AWQ", "AutoAWQ", "autoawq.fast-kernel"),
     ("GPTQ", "auto-gptq", "auto-gptq.fast-kernel"),
@@ -40,17 +43,17 @@ def gpus() -> list[dict[str, Any]]:
     ]
 
 
-def kernels(statuses: list[Status], broken: Collection[str]) -> list[dict[str, str]]:
+def kernels(statuses: list[Status], broken: Collection[str]) -> list[Row]:
     """`broken` are the modules that cannot be imported."""
     by_id = {status.id: status for status in statuses}
-    rows = [_row(name, route, patch_id, _kernel(by_id[patch_id])) for name, route, patch_id in ROUTES]
+    rows = [_row(name, route, patch_id, *_kernel(by_id[patch_id], broken)) for name, route, patch_id in ROUTES]
     for method, name in _methods().items():
-        rows.append(_row(name, "transformers", _LOADER, _through_transformers(method, by_id, broken)))
+        rows.append(_row(name, "transformers", LOADER, *_through_transformers(method, by_id, broken)))
     return rows
 
 
-def unknown_kernels(reason: str) -> list[dict[str, str]]:
-    return [_row(*route, reason) for route in (*ROUTES, (_ANY_FORMAT, "transformers", _LOADER))]
+def unknown_kernels(reason: str) -> list[Row]:
+    return [_row(*route, reason, None) for route in (*ROUTES, (_ANY_FORMAT, "transformers", LOADER))]
 
 
 def speed(statuses: list[Status]) -> list[str]:
@@ -59,20 +62,36 @@ def speed(statuses: list[Status]) -> list[str]:
     if isinstance(back_end, str):
         return []
     if back_end.gpu is None:
-        slow = "slow: plain torch dequantizes each weight on every call, so a packed model saves memory, and no time"
-        exception = "the exception is our loader's 4-bit layers, which decode faster than dense float32 ones"
-        return [slow, exception] if back_end.has_int4_operator else [slow]
+        slow = f"dequantized at every call, because {back_end.obstacle}"
+        if not back_end.has_int4_operator:
+            return [f"slow: weights are {slow}"]
+        fast = "fast: our loader's int4 layers decode faster than dense float32 here"
+        return [fast, f"slow: other weights are {slow}"]
+    on = [gain for patch_id, gain in _GAINS.items() if by_id[patch_id].state == APPLIED]
+    off = {gain: by_id[patch_id] for patch_id, gain in _GAINS.items() if gain not in on}
     return [
-        "our Triton kernels multiply by packed weights without dequantizing them first",
-        *(
-            gain if by_id[patch_id].state == APPLIED else f"slower without {patch_id}, which is {by_id[patch_id].state}"
-            for patch_id, gain in _GAINS.items()
-        ),
+        f"fast: {back_end}",
+        *([f"fast: `generate` has {', '.join(on)}"] if on else []),
+        *(f"slow: `generate` has no {gain} ({status.id}: {status.reason})" for gain, status in off.items()),
     ]
 
 
-def _row(name: str, route: str, patch_id: str, kernel: str) -> dict[str, str]:
-    return {"format": name, "route": route, "patch": patch_id, "kernel": kernel}
+def idle_gpu(has_gpu: bool) -> str | None:
+    """Why an NVIDIA GPU of this machine does not run our kernels, and what to do."""
+    back_end = _back_end()
+    if isinstance(back_end, str) or back_end.gpu or active.kernels == "torch":
+        return None
+    builds = sys.modules["torch"].version
+    if has_gpu and builds.cuda:
+        needs = "Triton 3.0 or later, a C compiler and Python's headers"
+        return f"our kernels do not run, because {back_end.obstacle}. They need {needs}"
+    if not builds.cuda and shutil.which("nvidia-smi"):
+        return "this machine has NVIDIA's driver, and torch was built without CUDA. Install a CUDA build of torch"
+    return None
+
+
+def _row(name: str, route: str, patch_id: str, kernel: str, layers: str | None) -> Row:
+    return {"format": name, "route": route, "patch": patch_id, "kernel": kernel, "layers": layers}
 
 
 def _methods() -> dict[str, str]:
@@ -84,22 +103,23 @@ def _methods() -> dict[str, str]:
     return {method: dialect.title for method, dialect in DIALECTS.items()}
 
 
-def _through_transformers(method: str, by_id: dict[str, Status], broken: Collection[str]) -> str:
-    if by_id[_LOADER].state != APPLIED:
-        return _not_ours(by_id[_LOADER])
+def _through_transformers(method: str, by_id: dict[str, Status], broken: Collection[str]) -> tuple[str, str | None]:
+    """What runs, and whose code multiplies."""
+    if by_id[LOADER].state != APPLIED:
+        return _not_ours(by_id[LOADER]), None
     from compat_patches.patches.transformers.loading.upstream import library_that_loads
 
     library = library_that_loads(method)
-    if library is None or library in broken or active.kernels == "triton":
-        return f"our loader reads it, and {_back_end()}"
-    layers = _kernel(by_id[_KERNEL_PATCHES[library]]) if library in _KERNEL_PATCHES else f"{library}'s kernels run"
-    return f"transformers' loader goes first, and then {layers}. If it does not fit the checkpoint, ours reads it"
+    if library is None or library in broken:
+        return f"our loader reads it, and {_back_end()}", US
+    return f"transformers' loader goes first, with {library}'s layers. If it does not fit, ours reads it", library
 
 
-def _kernel(status: Status) -> str:
+def _kernel(status: Status, broken: Collection[str]) -> tuple[str, str | None]:
     if status.state == APPLIED:
-        return "; ".join(registry.remarks(status.id)) or status.reason
-    return f"once it is imported, {_back_end()}" if status.state == WAITING else _not_ours(status)
+        is_usable = all(status.id != _KERNEL_PATCHES.get(library) for library in broken)
+        return "; ".join(registry.remarks(status.id)) or status.reason, US if is_usable else None
+    return f"once it is imported, {_back_end()}" if status.state == WAITING else _not_ours(status), None
 
 
 def _not_ours(status: Status) -> str:

@@ -1,25 +1,32 @@
-"""`compat-patches report`: the versions, what will run here, what is wrong, and then each patch's state."""
+"""`compat-patches report`: on one screen, what is installed, what will be fast here, and what is wrong."""
 
 from __future__ import annotations
 
 import json
 import os
 import platform
+from collections import Counter, defaultdict
 from typing import Any
 
 from .. import __version__
-from ..record import DISABLED, FAILED, NOT_INSTALLED, UNRECOGNISED
+from ..record import NOT_INSTALLED
 from .enable import pth_file
-from .survey import Survey, packages, survey
-from .terminal import wrapped
+from .machine import LOADER, US, Row
+from .problems import problems
+from .survey import packages, survey
+from .terminal import labelled, wrapped
 
 SCHEMA = 1
+_LABEL_WIDTH = 11
+
+Sections = dict[str, list[str]]
 
 
-def main(as_json: bool) -> int:
+def main(as_json: bool, lists_all: bool = False) -> int:
     report = _known_at_once()
     if not as_json:
-        print(_render(_opening_sections(report)), end="\n\n", flush=True)
+        print(wrapped("compat-patches {version}, Python {python} on {platform}".format_map(report)))
+        print(_render(_opening_sections(report)), flush=True)
     found = survey()
     report.update(
         packages=found.packages,
@@ -27,10 +34,10 @@ def main(as_json: bool) -> int:
         gpu_problem=found.gpu_problem,
         kernels=found.kernels,
         speed=found.speed,
-        problems=_problems(found),
+        problems=problems(found),
         patches=[status._asdict() for status in found.statuses],
     )
-    print(json.dumps(report, indent=2) if as_json else _render(_other_sections(report)))
+    print(json.dumps(report, indent=2) if as_json else _render(_other_sections(report, lists_all)))
     return 0
 
 
@@ -46,51 +53,57 @@ def _known_at_once() -> dict[str, Any]:
     }
 
 
-def _problems(found: Survey) -> list[str]:
-    problems = list(found.failures)
-    if found.gpu_problem and not any(failure in found.gpu_problem for failure in problems):
-        problems.append(f"the GPUs are {found.gpu_problem}")
-    if off := [status.id for status in found.statuses if status.state == DISABLED]:
-        problems.append("every patch is off" if len(off) == len(found.statuses) else f"turned off: {', '.join(off)}")
-    problems += [
-        f"{s.id} is not on ({s.state}: {s.reason})" for s in found.statuses if s.state in (FAILED, UNRECOGNISED)
-    ]
-    releases = (status.reason.partition(";")[0] for status in found.statuses)
-    return [*problems, *dict.fromkeys(release for release in releases if ", untested (" in release)]
-
-
-def _opening_sections(report: dict[str, Any]) -> dict[str, list[str]]:
+def _opening_sections(report: dict[str, Any]) -> Sections:
+    installed = [f"{name} {version}" for name, version in report["packages"].items() if version]
     return {
-        f"compat-patches {report['version']}": [
-            f"Python {report['python']} on {report['platform']}",
+        "Settings": [
             *(["enabled at every start of Python"] if report["enabled"] else []),
             *(f"{name}={value}" for name, value in report["variables"].items()),
         ],
-        "Packages": [f"{name:<13} {version or 'not installed'}" for name, version in report["packages"].items()],
+        "Installed": [", ".join(installed) or "none of the libraries"],
     }
 
 
-def _other_sections(report: dict[str, Any]) -> dict[str, list[str]]:
-    gpus = [
-        f"cuda:{index}: {gpu['name']}, capability {gpu['capability']}, {gpu['memory_gib']} GiB"
-        for index, gpu in enumerate(report["gpus"])
-    ]
-    absent = {patch["id"] for patch in report["patches"] if patch["state"] == NOT_INSTALLED}
-    formats: dict[tuple[str, str], list[str]] = {}
-    for row in report["kernels"]:
-        if row["patch"] not in absent:
-            formats.setdefault((row["route"], row["kernel"]), []).append(row["format"])
+def _other_sections(report: dict[str, Any], lists_all: bool) -> Sections:
+    cards = Counter("{name}, capability {capability}, {memory_gib} GiB".format_map(gpu) for gpu in report["gpus"])
+    gpus = [card if count == 1 else f"{count} of {card}" for card, count in cards.items()]
+    each_patch = ["{id}: {state} ({reason})".format_map(patch) for patch in report["patches"]]
     return {
         "GPUs": gpus or [report["gpu_problem"] or "torch sees none"],
-        "Kernels": [f"{', '.join(names)} through {route}: {kernel}" for (route, kernel), names in formats.items()],
+        "Formats": _formats(report["kernels"]),
         "Speed": report["speed"],
         "Problems": report["problems"] or ["none found"],
-        "Patches": [f"{patch['id']}: {patch['state']} ({patch['reason']})" for patch in report["patches"]],
+        "Patches": each_patch if lists_all else _patches_by_library(report["patches"]),
     }
 
 
-def _render(sections: dict[str, list[str]]) -> str:
-    """Each entry says what it is about, so the text survives a paste that drops the indentation."""
-    return "\n\n".join(
-        "\n".join([title, *(wrapped(line, 2) for line in lines)]) for title, lines in sections.items() if lines
-    )
+def _formats(rows: list[Row]) -> list[str]:
+    by_layers = defaultdict(list)
+    for row in rows:
+        if row["patch"] == LOADER and row["layers"]:
+            by_layers[row["layers"]].append(row["format"])
+    lines = [
+        f"our loader reads {', '.join(names)}"
+        if layers == US
+        else f"{', '.join(names)}: left to the layers of {layers}, so our kernels and fast `generate` do not run"
+        for layers, names in by_layers.items()
+    ]
+    if libraries := [row["route"] for row in rows if row["patch"] != LOADER and row["layers"] == US]:
+        lines.append(f"our kernels also run the layers of {', '.join(dict.fromkeys(libraries))}")
+    return lines
+
+
+def _patches_by_library(patches: list[dict[str, str]]) -> list[str]:
+    states: dict[str, Counter[str]] = defaultdict(Counter)
+    for patch in patches:
+        if patch["state"] != NOT_INSTALLED:
+            states[patch["id"].partition(".")[0]][patch["state"]] += 1
+    lines = [
+        f"{library}: " + ", ".join(f"{count} {state}" for state, count in counts.most_common())
+        for library, counts in states.items()
+    ]
+    return [*lines, "`compat-patches report --all` lists each"]
+
+
+def _render(sections: Sections) -> str:
+    return "\n".join(labelled(title, lines, _LABEL_WIDTH) for title, lines in sections.items() if lines)

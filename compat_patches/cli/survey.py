@@ -30,10 +30,12 @@ class Survey(NamedTuple):
     packages: dict[str, str | None]
     gpus: list[dict[str, Any]]
     gpu_problem: str | None
-    kernels: list[dict[str, str]]
+    kernels: list[machine.Row]
     speed: list[str]
     statuses: list[Status]
-    failures: list[str]  # of imports
+    failures: dict[str, str]  # of imports, by library
+    idle_gpu: str | None = None
+    crash: str | None = None  # what ended the survey early
 
 
 def packages() -> dict[str, str | None]:
@@ -61,7 +63,7 @@ def survey() -> Survey:
         process.kill()
         process.join()
     unknown = f"unknown, because {fate}"
-    return Survey(packages(), [], unknown, machine.unknown_kernels(unknown), [], registry.status(), [fate])
+    return Survey(packages(), [], unknown, machine.unknown_kernels(unknown), [], registry.status(), {}, crash=fate)
 
 
 @contextlib.contextmanager
@@ -91,9 +93,9 @@ def _in_child(sender: Connection) -> None:
         load("gptqmodel")
     sender.send("looking at the kernels")
     kernels = machine.kernels(statuses, broken={module for module, failure in failures.items() if failure})
-    of_whole_libraries = [failure for module, failure in failures.items() if failure and "." not in module]
-    speed = machine.speed(statuses)
-    sender.send(Survey(packages(), gpus, gpu_problem, kernels, speed, statuses, of_whole_libraries))
+    of_whole_libraries = {module: failure for module, failure in failures.items() if failure and "." not in module}
+    speed, idle_gpu = machine.speed(statuses), machine.idle_gpu(has_gpu=bool(gpus))
+    sender.send(Survey(packages(), gpus, gpu_problem, kernels, speed, statuses, of_whole_libraries, idle_gpu))
 
 
 def _gpus(load: Importer, sender: Connection) -> tuple[list[dict[str, Any]], str | None]:

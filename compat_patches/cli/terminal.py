@@ -55,12 +55,22 @@ def _abandon(stream: TextIO) -> None:
 
 
 def wrapped(text: str, indent: int = 0) -> str:
+    return _filled(text, " " * indent, indent + 4 if indent else 0)
+
+
+def labelled(label: str, lines: list[str], margin: int) -> str:
+    """The label stands in the margin, beside the first line."""
+    starts = [label, *[""] * len(lines)]
+    return "\n".join(_filled(line, start.ljust(margin), margin + 2) for start, line in zip(starts, lines))
+
+
+def _filled(text: str, start: str, later_indent: int) -> str:
     """Ids and links stay whole, so that they can be copied."""
     return textwrap.fill(
         " ".join(map(printable, re.split(r"[\t\n]", text))),
         width=shutil.get_terminal_size((100, 24)).columns,
-        initial_indent=" " * indent,
-        subsequent_indent=" " * (indent + 4 if indent else 0),
+        initial_indent=start,
+        subsequent_indent=" " * later_indent,
         break_long_words=False,
         break_on_hyphens=False,
     )

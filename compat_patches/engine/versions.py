@@ -95,6 +95,14 @@ def judge(affected: Range, version: str | None, forced: bool) -> Verdict:
         return Verdict(NOT_NEEDED, f"{found} predates {affected.since}, where this patch begins")
     if affected.fixed_in and release >= Version(affected.fixed_in):
         return Verdict(NOT_NEEDED, f"{found} has upstream's fix, from {affected.fixed_in}")
-    if affected.tested and Version(release.public) > Version(affected.tested):
+    if is_untested(affected, version):
         return Verdict(None, f"{found}, untested (the newest tested is {affected.tested})")
     return Verdict(None, found)
+
+
+def is_untested(affected: Range, version: str) -> bool:
+    """Whether the release is newer than any that the patch was tested on."""
+    try:
+        return affected.tested is not None and Version(Version(version).public) > Version(affected.tested)
+    except InvalidVersion:
+        return False

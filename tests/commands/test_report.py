@@ -35,12 +35,17 @@ def test_json_without_any_library(bare):
         assert patch["state"] == ("waiting" if patch["id"].startswith("mixtral") else "not installed")
 
 
-def test_the_text_is_the_default_and_shows_settings(bare):
+def test_the_text_is_the_default_and_says_what_to_do(bare):
     text = bare("-m", "compat_patches", COMPAT_PATCHES_DISABLE="autoawq.fast-kernel").stdout
-    assert "  torch         not installed\n" in text
-    assert "  autoawq.fast-kernel: disabled (named in COMPAT_PATCHES_DISABLE)\n" in text
-    assert "  COMPAT_PATCHES_DISABLE=autoawq.fast-kernel\n" in text
-    assert bare("-m", "compat_patches", "report", COMPAT_PATCHES="off").stdout.count(": disabled (") == len(IDS)
+    assert "Settings   COMPAT_PATCHES_DISABLE=autoawq.fast-kernel\nInstalled  none of the libraries\n" in text
+    assert "pip install torch transformers accelerate\n" in text
+    assert "turned off: autoawq.fast-kernel. Unset COMPAT_PATCHES_DISABLE\n" in text
+    assert "Patches    autoawq: 1 disabled\n" in text and "peft" not in text
+
+
+def test_all_lists_each_patch(bare):
+    text = bare("-m", "compat_patches", "--all", COMPAT_PATCHES="off").stdout
+    assert all(f" {patch_id}: disabled (" in text for patch_id in IDS) and "every patch is off" in text
 
 
 def test_the_report_imports_targets_and_survives_noisy_and_broken_ones(bare, tmp_path):
@@ -60,7 +65,9 @@ def test_the_report_imports_targets_and_survives_noisy_and_broken_ones(bare, tmp
     assert patches["autoawq.fast-kernel"].startswith("waiting")
     assert patches["autoawq.fast-kernel"].endswith("ImportError: needs an older transformers")
     assert "triton.device-guard: applied" in result.stderr
-    assert report["problems"][0] == "importing awq fails here with ImportError: needs an older transformers"
+    failure, _, untested = report["problems"]
+    assert failure.startswith("importing awq fails here with ImportError: needs an older transformers")
+    assert "uninstall it" in failure and untested.startswith("untested: triton 99.0 (tested up to")
 
 
 FAKE_TORCH = """
@@ -69,14 +76,14 @@ __version__ = "2.5.1"
 class cuda:
     device_count = lambda: 2
     def get_device_properties(index):
-        return Fields(name=f"Card {index}", major=8, minor=9, total_memory=24 * 2**30)
+        return Fields(name="Card", major=8, minor=9, total_memory=24 * 2**30)
 """
 
 
 @pytest.mark.parametrize(
     ("source", "line"),
     [
-        (FAKE_TORCH, "cuda:1: Card 1, capability 8.9, 24 GiB"),
+        (FAKE_TORCH, "2 of Card, capability 8.9, 24 GiB"),
         (FAKE_TORCH.replace("lambda: 2", "lambda: 0"), "torch sees none"),
         (FAKE_TORCH.replace("lambda: 2", "lambda: 1 / 0"), "unknown, because of ZeroDivisionError"),
         ("raise OSError('no libcudnn')", "unknown, because importing torch fails here with OSError: no libcudnn"),
@@ -86,7 +93,7 @@ class cuda:
 )
 def test_the_gpus_are_named_or_the_reason_why_not(bare, tmp_path, source, line):
     (tmp_path / "torch.py").write_text(source)
-    assert f"\n  {line}" in bare("-m", "compat_patches").stdout
+    assert f"\nGPUs       {line}" in bare("-m", "compat_patches").stdout
 
 
 def test_the_versions_are_out_before_torch_is_imported(tmp_path):
@@ -96,8 +103,8 @@ def test_the_versions_are_out_before_torch_is_imported(tmp_path):
         variables = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)]), "PYTHONUNBUFFERED": ""}
         subprocess.run([sys.executable, "-m", "compat_patches"], stdout=output, env=variables, check=True)
     early, whole = (tmp_path / "log.early").read_text(), log.read_text()
-    assert "\n  transformers " in early and "Patches" not in early
-    assert whole.index("\nKernels") < whole.index("\nProblems\n  importing torch ends") < whole.index("\nPatches")
+    assert " transformers " in early and "Patches" not in early
+    assert whole.index("\nGPUs") < whole.index("\nProblems   importing torch ends") < whole.index("\nPatches")
 
 
 @pytest.mark.parametrize(
@@ -139,6 +146,12 @@ def test_the_real_libraries_get_a_kernel_for_each_format(device):
     assert kernels["autoawq.fast-kernel"].startswith(expected if report["packages"]["autoawq"] else "nothing")
     (hqq,) = [row for row in report["kernels"] if (row["format"], row["route"]) == ("HQQ", "transformers")]
     assert hqq["kernel"].startswith(f"our loader reads it, and {expected}")
-    assert report["speed"][0].startswith("slow") == (device == "cpu")
-    assert "turned off: auto-gptq.fast-kernel" in report["problems"]
+    assert report["speed"][-1].startswith("slow") == (device == "cpu")
+    assert any(problem.startswith("turned off: auto-gptq.fast-kernel") for problem in report["problems"])
     assert bool(report["gpus"]) == (device == "cuda")
+
+
+@pytest.mark.slow
+def test_with_the_real_libraries_it_fits_a_screen_and_repeats_nothing():
+    lines = run_python("-m", "compat_patches", COLUMNS="80").stdout.splitlines()
+    assert len(set(lines)) == len(lines) <= 24 and max(map(len, lines)) <= 80
