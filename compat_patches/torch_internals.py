@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map, tree_map_only
 
-__all__ = ["tree_flatten", "tree_map", "tree_map_only"]  # torch has no public module for pytrees
+__all__ = ["TorchDispatchMode", "tree_flatten", "tree_map", "tree_map_only"]  # torch has no public module for these
 
 _torch: Any = torch
 _C: Any = torch._C
@@ -72,6 +73,11 @@ copy_each: Callable[[list[Tensor], list[Tensor]], object] = _torch._foreach_copy
 attention_back_end: Callable[..., int] = _torch._fused_sdp_choice
 # The function itself, which a mode sees even while `nn.functional` has another under that name.
 scaled_dot_product_attention = _C._nn.scaled_dot_product_attention
+
+
+def wait_for_collective(result: Tensor) -> Tensor:
+    """For one of the operators that a `DTensor` communicates by."""
+    return _torch.ops._c10d_functional.wait_tensor(result)  # type: ignore[no-any-return]
 
 
 def empty_on_current_gpu(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Callable[[], Tensor]:

@@ -1,5 +1,6 @@
 """Rounds a weight and stores it as each tool does. Shares no code with the product or with the tools."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -97,3 +98,117 @@ def hqq(nbits=4, group_size=32, axis=1):
 
     weights = {"nbits": nbits, "group_size": group_size, "axis": axis, "channel_wise": True, "view_as_float": False}
     return Writer({"quant_method": "hqq", "quant_config": {"weight_quant_params": weights}}, pack)
+
+
+# FP8, int8 and FP4. Each of these rounds a weight to its codes, its scales, and the float64 weight that they hold.
+
+E4M3, E2M1 = torch.float8_e4m3fn, torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]).double()
+
+
+def by_blocks(weight, block, largest, scale_dtype):
+    """The scales, and each weight's own. A side of None is the whole. uint8 stands for powers of two."""
+    rows, columns = (side or size for side, size in zip(block, weight.shape))
+    peaks = torch.nn.functional.max_pool2d(weight.abs().double()[None], (rows, columns), ceil_mode=True)[0] / largest
+    scales = (peaks.log2().ceil() + 127 if scale_dtype is torch.uint8 else peaks).to(scale_dtype)
+    exact = 2 ** (scales.double() - 127) if scale_dtype is torch.uint8 else scales.double()
+    return scales, exact.repeat_interleave(rows, 0).repeat_interleave(columns, 1)[: len(weight), : weight.shape[1]]
+
+
+def eight_bit(weight, block=(None, None), dtype=E4M3, scale_dtype=torch.float32):
+    scales, own = by_blocks(weight, block, 440 if dtype is E4M3 else 126, scale_dtype)
+    codes = (weight / own if dtype is E4M3 else (weight / own).round()).to(dtype)
+    return codes, scales, codes.double() * own
+
+
+def fp4(weight, group_size=32, scale_dtype=torch.uint8, unit=1.0):
+    scales, own = by_blocks(weight.double() / unit, (1, group_size), 6, scale_dtype)
+    sizes = ((weight / unit / own).abs()[..., None] - E2M1).abs().argmin(-1)
+    codes = (sizes + 8 * (weight < 0)).to(torch.uint8)
+    return codes[:, ::2] | codes[:, 1::2] << 4, scales, E2M1[sizes] * torch.where(weight < 0, -own, own) * unit
+
+
+def named(rounding, names, settings, **others):
+    """`names` are those of the codes and the scales. `others` are further tensors, the same in every layer."""
+
+    def pack(name, weight):
+        *tensors, exact = rounding(weight)
+        return {**dict(zip(names, tensors)), **{key: torch.tensor(value) for key, value in others.items()}}, exact
+
+    return Writer(settings, pack)
+
+
+def fp8(block=(32, 32), scales="weight_scale_inv", scale_dtype=torch.float32, others=None, **settings):
+    """transformers' method. A `block` of None is one scale for the tensor."""
+
+    def rounding(weight):
+        codes, scale, exact = eight_bit(weight, block or (None, None), scale_dtype=scale_dtype)
+        return codes, scale if block else scale.reshape(()), exact
+
+    settings = {"quant_method": "fp8", "weight_block_size": block, **settings}
+    return named(rounding, ("weight", scales), settings, **others or {})
+
+
+def modelopt_nvfp4(**settings):
+    settings = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16, **settings}
+    unit = torch.tensor(3e-4).item()
+    rounding = functools.partial(fp4, group_size=16, scale_dtype=E4M3, unit=unit)
+    return named(rounding, ("weight", "weight_scale"), settings, weight_scale_2=unit, input_scale=0.3)
+
+
+def mxfp4():
+    return named(fp4, ("weight", "weight_scale"), {"quant_method": "mxfp4"})
+
+
+def compressed_rows(packing, **weights):
+    group = {"targets": ["Linear"], "format": packing, "weights": weights, "input_activations": {"num_bits": 8}}
+    return {"quant_method": "compressed-tensors", "format": packing, "config_groups": {"group_0": group}}
+
+
+def compressed_nvfp4():
+    settings = compressed_rows("nvfp4-pack-quantized", num_bits=4, type="float", strategy="tensor_group", group_size=16)
+    rounding = functools.partial(fp4, group_size=16, scale_dtype=E4M3, unit=1 / 3000)
+    others = {"weight_global_scale": [3000.0], "input_global_scale": [7.0]}
+    return named(rounding, ("weight_packed", "weight_scale"), settings, **others)
+
+
+def compressed_bytes(dtype=E4M3, strategy="channel", symmetric=True):
+    block = {"channel": (1, None), "tensor": (None, None), "group": (1, 32), "block": (32, 64)}[strategy]
+    kind, sizes = "float" if dtype is E4M3 else "int", {"group_size": 32 if strategy == "group" else None}
+    sizes["block_structure"] = list(block) if strategy == "block" else None
+    settings = compressed_rows(
+        f"{kind}-quantized", num_bits=8, type=kind, strategy=strategy, symmetric=symmetric, **sizes
+    )
+
+    def rounding(weight):
+        if symmetric:
+            codes, scales, exact = eight_bit(weight, block, dtype, torch.float16)
+            return codes, scales.flatten() if strategy == "tensor" else scales, exact
+        rows = weight.reshape(1, -1) if strategy == "tensor" else weight
+        codes, zeros, scales, _, exact = rounded(rows, 8, block[1] or -1, whole_zeros=len(rows) > 1)
+        zeros, scales = (each.flatten() if strategy == "tensor" else each for each in (zeros.round() - 128, scales))
+        exact = (codes.double() - 128 - zeros.double()) * scales.double() if strategy == "tensor" else exact
+        return (codes - 128).to(dtype).view_as(weight), scales, zeros.to(dtype), exact.view_as(weight)
+
+    return named(rounding, ("weight", "weight_scale", "weight_zero_point"), settings)
+
+
+def mixture(usual, other, part, **settings):
+    """The layers whose names hold `part` are the other writer's."""
+    return Writer(
+        {**usual.settings, **settings}, lambda name, weight: (other if part in name else usual).pack(name, weight)
+    )
+
+
+def quark(symmetric):
+    def pack(name, weight):
+        codes, zeros, scales, _, exact = rounded(weight, 4, 32, symmetric)
+        words = (
+            pack_stream(
+                ((each.T - 8 * symmetric) % 16).unflatten(1, (-1, 8))[..., [0, 2, 4, 6, 1, 3, 5, 7]].flatten(1), 4
+            )
+            for each in (codes, zeros)
+        )
+        return {**dict(zip(("qweight", "qzeros"), words)), "scales": scales.T}, exact
+
+    settings = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "gemm", "zero_point": not symmetric}
+    return Writer({**settings, "pack_method": "reorder", "export": {"pack_method": "reorder"}}, pack)

@@ -64,6 +64,11 @@ def pack_layers(
     return layers, faults
 
 
+def copy_for_head(table: PackedLayer, head: nn.Module, path: str, scheme: Scheme) -> PackedLayer:
+    """A layer with the weight of a packed embedding. It may hold the tensors in another form, so it gets a copy."""
+    return _packed(head, path, table.key, {name: tensor.clone() for name, tensor in table.tensors.items()}, scheme)
+
+
 def stacks_of(checkpoint: Checkpoint, layer: str) -> list[Stack]:
     """Those that this layer's tensors are views of."""
     origins = (checkpoint.origins.get(f"{layer}.{name}") for name in checkpoint.packed_layers[layer])

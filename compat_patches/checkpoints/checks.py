@@ -5,7 +5,7 @@ Each check yields its faults. A loader stops at the first, and the `check` comma
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
 from torch import nn
@@ -36,15 +36,20 @@ def refusals_of(name: object) -> Iterator[None]:
 
 
 def faults_of_fit(
-    model: nn.Module, checkpoint: Checkpoint, names: dict[str, str], may_resize: bool = False
+    model: nn.Module,
+    checkpoint: Checkpoint,
+    names: dict[str, str],
+    may_resize: bool = False,
+    copied: Collection[str] = (),
 ) -> Iterator[str]:
     """Call on the empty model. `names` maps the checkpoint's keys to the model's.
 
-    `may_resize` if the caller wants new values for a dense tensor whose shape differs.
+    `may_resize` if the caller wants new values for a dense tensor whose shape differs. `copied` are the model's names
+    for tensors that are filled from another layer's.
     """
     held, tensors, packed = model.state_dict(keep_vars=True), checkpoint.tensors, packed_keys(checkpoint, names)
     yield from faults_of_dropping(model, [key for key in packed if names[key] not in held])
-    if absent := set(filter(_is_packed, held)) - set(names.values()):
+    if absent := set(filter(_is_packed, held)) - {*names.values(), *copied}:
         yield f"the checkpoint lacks these packed tensors: {first_of(absent)}"
     for key, name in names.items():
         is_same_kind = name in held and name.endswith(key.rpartition(".")[2])

@@ -21,7 +21,7 @@ from ..formats.storage import CODES
 
 _STACK = re.compile(r"(.*\.experts)\.((?:gate_up|gate|up|down)_proj|w[123])(?:([._])(\w+))?")
 _AFTER_UNDERSCORE = {
-    **dict.fromkeys((None, "blocks"), CODES),
+    **dict.fromkeys(("", "blocks"), CODES),
     **dict.fromkeys(("scale", "scales"), "weight_scale"),
     "scale_inv": "weight_scale_inv",
 }
@@ -80,10 +80,10 @@ def pieces_of_stacks(tensors: Mapping[str, Tensor], interleaves: bool) -> Iterat
     """By the key that each would have in a file of separate experts. `interleaves` if the family's parameter does."""
     groups: dict[tuple[str, str], dict[str, re.Match[str]]] = defaultdict(dict)
     for found in filter(None, map(_STACK.fullmatch, tensors)):
-        block, projection, separator, name = found.groups()
+        block, projection, separator, name = found.groups("")
         name = {"weight": CODES}.get(name, name) if separator == "." else _AFTER_UNDERSCORE.get(name, name)
         groups[block, projection][name] = found
-    codes = {place: found for place, group in groups.items() if (found := _codes_in(group, tensors)) is not None}
+    codes = {place: own for place, group in groups.items() if (own := _codes_in(group, tensors)) is not None}
     for (block, projection), own in codes.items():
         is_transposed = _is_transposed(codes.get((block, "gate_up_proj")), codes.get((block, "down_proj")))
         projections = ("gate_proj", "up_proj") if projection == "gate_up_proj" else (projection,)

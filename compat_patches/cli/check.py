@@ -13,6 +13,10 @@ from .terminal import CommandError, wrapped
 
 SCHEMA = 1
 _MOST_FAULTS_SHOWN = 20
+_WEIGHT_ONLY = (
+    "it runs weight-only: activations and the KV cache are not rounded, though its settings would round them. "
+    "COMPAT_PATCHES_KERNELS=upstream gives transformers' own behaviour, where it has one"
+)
 
 
 def main(options: argparse.Namespace) -> int:
@@ -33,20 +37,27 @@ def render(report: dict[str, Any]) -> str:
         "Format": [", written by ".join(filter(None, [report["format"], report["writer"]]))],
         "Layers": list(map(_describe_layers, report["layers"])),
         "Loader": [report["loader"] and f"{report['loader']}, because {report['loader_reason']}"],
-        "Kernel": report["kernels"],
-        "Memory": _describe_memory(report["weight_bytes"], report["gpus"]),
+        "Kernel": [*report["kernels"], report["weight_only"] and _WEIGHT_ONLY],
+        "generate": [report["generate"]],
+        "Memory": _describe_memory(report["memory_bytes"], report["gpus"]),
         "Not checked": report["unchecked"],
         "Faults": [*faults, hidden > 0 and f"and {hidden} more, which --json lists"],
     }
     parts = [
         "\n".join([title, *(wrapped(x, 2) for x in lines if x)]) for title, lines in sections.items() if any(lines)
     ]
-    return "\n\n".join([*parts, printable(f"{report['model']} will {'' if report['will_load'] else 'not '}load.")])
+    verdict = "is left to transformers" if report["format"] == "GGUF" else "will load"
+    return "\n\n".join([*parts, printable(f"{report['model']} {verdict if report['will_load'] else 'will not load'}.")])
 
 
 def _describe_layers(kind: dict[str, Any]) -> str:
-    groups = "one group for each output" if kind["group_size"] == -1 else f"groups of {kind['group_size']}"
-    return f"{kind['count']} of {kind['bits']:g} bits, {groups}{', act-order' if kind['act_order'] else ''}"
+    size, rows = kind["group_size"], kind.get("block_rows", 1)
+    if rows == 1:
+        groups = "one group for each output" if size == -1 else f"groups of {size}"
+    else:
+        groups = "one scale" if rows == size == -1 else f"blocks of {rows} outputs" + f" by {size} inputs" * (size > 0)
+    codes = kind["type"].upper() if "type" in kind else f"{kind['bits']:g} bits"
+    return f"{kind['count']} of {codes}, {groups}{', act-order' if kind['act_order'] else ''}"
 
 
 def _describe_memory(needed: int | None, gpus: list[dict[str, Any]]) -> list[str]:
@@ -56,7 +67,7 @@ def _describe_memory(needed: int | None, gpus: list[dict[str, Any]]) -> list[str
     if gpus and needed > sum(gpu["free_bytes"] for gpu in gpus):
         cards.append('that is too little, so device_map="auto" will offload some layers, which is slow')
     return [
-        f"the weights take {_size(needed)}, and a call needs more for its KV cache",
+        f"the loaded model takes {_size(needed)}, and a call needs more for its KV cache",
         *(cards or ["there is no GPU"]),
     ]
 

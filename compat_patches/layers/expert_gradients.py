@@ -13,15 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.functional import vjp
-from torch.nn.functional import linear, silu
+from torch.nn.functional import linear
 
 from ..formats import PackedWeight
 from ..kernels import LinearKernel
+from .gates import Gate
 
 _WEIGHTS_PER_BATCH = 64 << 20  # of its gate and up projections, which are dense together
 
 Projection = tuple[LinearKernel, PackedWeight]
-Expert = Sequence[Projection]  # gate, up and down
+Expert = Sequence[Projection]  # gate, up and down, or the last two
 
 
 @dataclass
@@ -30,7 +31,7 @@ class FrozenExperts:
 
     run: Callable[[Tensor, Tensor, Tensor], Tensor]  # the grouped kernel
     experts: Sequence[Expert]
-    act_fn: Callable[[Tensor], Tensor] | None  # None is SiLU
+    gate: Gate
 
     def __call__(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         return _Block.apply(x, topk_ids, topk_weights, self)  # type: ignore[no-any-return,no-untyped-call]
@@ -52,9 +53,7 @@ class _Block(torch.autograd.Function):
         with torch.autocast(x.device.type, enabled=False):
             for experts, counts, slots in _batches(ctx.block.experts, topk_ids.flatten()):
                 rows = slots // top_k
-                by_row, by_share = _gradients(
-                    experts, counts, ctx.block.act_fn or silu, x[rows], grad[rows], shares[slots]
-                )
+                by_row, by_share = _gradients(experts, counts, ctx.block.gate, x[rows], grad[rows], shares[slots])
                 grad_slots[slots], grad_shares[slots] = by_row, by_share.to(shares.dtype)
             # Unlike adding each row to its token as it comes, this sums in a fixed order.
             return grad_slots.view(tokens, top_k, -1).sum(1), None, grad_shares.view(tokens, top_k), None
@@ -75,27 +74,21 @@ def _batches(experts: Sequence[Expert], choices: Tensor) -> list[tuple[list[Expe
 
 
 def _gradients(
-    experts: list[Expert],
-    counts: list[int],
-    act_fn: Callable[[Tensor], Tensor],
-    x: Tensor,
-    grad: Tensor,
-    shares: Tensor,
+    experts: list[Expert], counts: list[int], gate: Gate, x: Tensor, grad: Tensor, shares: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Those of x and of the shares, for share * down(act_fn(gate(x)) * up(x)). Each tensor has a row for each slot."""
-    gates, ups, downs = zip(*experts)
-    dense_gates, dense_ups = ([kernel.dequantize(weight) for kernel, weight in each] for each in (gates, ups))
+    """Those of x and of the shares, for share * down(gate(inward(x))). Each tensor has a row for each slot."""
+    *inward, downs = zip(*experts)
+    dense = [[kernel.dequantize(weight) for kernel, weight in part] for part in inward]
     runs, grads = x.split(counts), grad.split(counts)
-    gate, up = _outputs(runs, dense_gates, gates), _outputs(runs, dense_ups, ups)
+    both = torch.cat([_outputs(runs, matrices, part) for matrices, part in zip(dense, inward)], -1)
     grad_inner = torch.cat([linear(run, kernel.dequantize(weight)) for run, (kernel, weight) in zip(grads, downs)])
 
     weighted = (grad_inner * shares[:, None]).to(x.dtype)
-    activated, grad_gate = vjp(act_fn, gate, weighted * up, create_graph=torch.is_grad_enabled())
-    by_expert = zip(grad_gate.split(counts), dense_gates, (weighted * activated).split(counts), dense_ups)
-    grad_x = torch.cat([linear(first, gate).addmm_(second, up.T) for first, gate, second, up in by_expert])
+    inner, grad_both = vjp(gate, both, weighted, create_graph=torch.is_grad_enabled())
+    grad_x = torch.cat([_through(run, matrices) for run, *matrices in zip(grad_both.split(counts), *dense)])
 
     # grad · down(inner), without computing `down`.
-    grad_shares = (grad_inner.float() * (activated * up)).sum(-1)
+    grad_shares = (grad_inner.float() * inner).sum(-1)
     if any(weight.bias is not None for _, weight in downs):
         biases = [x.new_zeros(x.shape[-1]) if weight.bias is None else weight.bias for _, weight in downs]
         grad_shares = grad_shares + torch.cat([run.float() @ bias.float() for run, bias in zip(grads, biases)])
@@ -109,3 +102,12 @@ def _outputs(runs: Sequence[Tensor], dense: Sequence[Tensor], projections: Seque
             for run, matrix, (_, weight) in zip(runs, dense, projections)
         ]
     )
+
+
+def _through(grad: Tensor, matrices: Sequence[Tensor]) -> Tensor:
+    """The gradient of the input of these [K, N] matrices, whose outputs lie side by side."""
+    (first, matrix), *others = zip(grad.chunk(len(matrices), -1), matrices)
+    total = linear(first, matrix)
+    for part, matrix in others:
+        total.addmm_(part, matrix.T)
+    return total

@@ -36,6 +36,14 @@ class UngatedExpert(nn.Sequential):
         for name, module in (up, ("act_fn", act_fn), down):
             self.add_module(name, module)
 
+    @property
+    def projection_names(self) -> tuple[str, ...]:
+        return tuple(name for name in self._modules if name != "act_fn")
+
+    def forward(self, input: Tensor) -> Tensor:
+        up, act_fn, down = self._modules.values()
+        return down(act_fn(up(input)))  # type: ignore[no-any-return]
+
 
 class OwnGateExpert(nn.Module):
     """`apply_gate` is the family's own, and takes the gate's and the up projection's outputs as one tensor."""
@@ -47,6 +55,10 @@ class OwnGateExpert(nn.Module):
         for name, projection in projections.items():
             self.add_module(name, projection)
         self.apply_gate, self.interleaved = apply_gate, interleaved
+
+    @property
+    def projection_names(self) -> tuple[str, ...]:
+        return tuple(self._modules)
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up, down = self.children()

@@ -50,11 +50,18 @@ def _backward_slots(module: nn.Module) -> Iterator[Slot]:
 
 
 def _code_slots(experts: nn.Module) -> Iterator[Slot]:
-    """Each module's class, that class's code, and what an activation is set to."""
+    """Each module's class, that class's code, and what an activation or a gate is set to."""
     _, *modules = experts.modules()
     yield {"": _children_of([experts, *modules])}, "", _classes
     yield {"": list({type(module) for module in modules})}, "", _code
+    gates = {vars(expert)["apply_gate"] for expert in experts.children() if "apply_gate" in vars(expert)}
+    for gate in gates:
+        yield {"": getattr(gate, "keywords", None)}, "", repr
+        for owner in owners_of_gate(gate):
+            yield from chain(call_slots(owner), ((vars(owner), name, repr) for name in settings_of(owner)))
     for expert in experts.children():
+        if gates:
+            yield from ((vars(expert), name, _identity) for name in ("apply_gate", "interleaved"))
         act_fn = getattr(expert, "act_fn", None)
         if not isinstance(act_fn, nn.Module):
             yield vars(expert), "act_fn", _identity
@@ -62,10 +69,18 @@ def _code_slots(experts: nn.Module) -> Iterator[Slot]:
             yield from ((vars(act_fn), name, repr) for name in settings_of(act_fn))
 
 
+def owners_of_gate(apply_gate: Any) -> list[Any]:
+    """The module whose method it is, and those in that module."""
+    owner = getattr(apply_gate, "__self__", None)
+    return list(owner.modules()) if isinstance(owner, nn.Module) else []
+
+
 def settings_of(act_fn: nn.Module) -> dict[str, Any]:
     """Such as a slope or a limit."""
     settings = {name: value for name, value in vars(act_fn).items() if name not in _TORCHS_OWN}
-    return {name: value for name, value in settings.items() if name[0] != "_" and not callable(value)}
+    return {
+        name: value for name, value in settings.items() if name[0] != "_" and name != "config" and not callable(value)
+    }
 
 
 def _children_of(modules: list[nn.Module]) -> list[dict[str, Any]]:

@@ -62,6 +62,13 @@ def is_known_activation(act_fn: Any) -> bool:
     return getattr(act_fn, "__module__", None) in _TORCH_FUNCTIONS and not hasattr(act_fn, "__wrapped__")
 
 
+def is_known_function(function: Any) -> bool:
+    """Whether a function, a method or a partial of one was written in torch, in transformers or here."""
+    function = getattr(function, "func", function)
+    home = getattr(getattr(function, "__func__", function), "__globals__", {}).get("__name__", "")
+    return home.partition(".")[0] in ("torch", "transformers", _OURS)
+
+
 def is_silu(act_fn: Any) -> bool:
     """For a known activation."""
     return type(act_fn).__name__ in _SILU or act_fn is nn.functional.silu

@@ -129,11 +129,22 @@ class PackedModule(nn.Module):
             self.settle()  # at once, since a CUDA graph may read the order of the inputs
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_holder", "_compiled_call_impl")}
+        """Floats of one byte go as bytes, since torch cannot read them back from a plain pickle."""
+        state = {name: value for name, value in vars(self).items() if name not in ("_holder", "_compiled_call_impl")}
+        if narrow := {name: tensor for name, tensor in self._own_tensors().items() if _is_narrow_float(tensor)}:
+            state["_buffers"] = {**self._buffers, **{name: tensor.view(torch.uint8) for name, tensor in narrow.items()}}
+            state["_narrow_dtypes"] = {name: tensor.dtype for name, tensor in narrow.items()}
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(migrated(state))  # type: ignore[no-untyped-call]
         self._holder = Holder(self.storage)
+        for name, dtype in vars(self).pop("_narrow_dtypes", {}).items():
+            self._buffers[name] = self._own_tensors()[name].view(dtype)
+
+
+def _is_narrow_float(tensor: Any) -> bool:
+    return type(tensor) is Tensor and tensor.is_floating_point() and tensor.element_size() == 1
 
 
 def _empty(dtype: torch.dtype, device: Any) -> Tensor:

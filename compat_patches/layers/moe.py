@@ -2,7 +2,7 @@
 
 The experts stay ordinary modules, and the kernel reads their tensors through tables of addresses. So every call checks
 that they are as they were. An expert takes part if its class is ours, or a patch has given that very class
-`projection_names` (gate, up, down), and a layer likewise by `packed_weight()`.
+`projection_names` (gate, up, down, or the last two), and a layer likewise by `packed_weight()`.
 """
 
 from __future__ import annotations
@@ -24,8 +24,9 @@ from ..kernels.triton.matmul.weight_table import NotGroupable, WeightTable, weig
 from ..torch_internals import is_in_functorch, without_function_modes
 from .binding import BINDING, Transient, WeakWeight, weight_on_our_kernels
 from .expert_gradients import FrozenExperts
-from .experts_watch import outline_of, settings_of, snapshot_of
-from .known_code import has_global_hooks, is_known_activation, is_silu, only_computes, runs_own_code
+from .experts_watch import outline_of, snapshot_of
+from .gates import fused_gate, gate_of
+from .known_code import has_global_hooks, only_computes, runs_own_code
 from .snapshot import is_borrowed
 from .tracing import is_capturing, is_eager
 
@@ -41,7 +42,7 @@ class ExpertsBinding(Transient):
         self._tables: tuple[Tables, Tables] | str
         try:
             weights = _weights_of(experts)
-            self._act_fn, self._tables = _activation_of(experts), _tables(weights)
+            self._gate, self._tables = gate_of(experts), _tables(weights)
             self._weights = [list(map(WeakWeight, own)) for own in weights]
         except NotGroupable as reason:
             self._tables = str(reason)
@@ -98,8 +99,12 @@ class ExpertsBinding(Transient):
                 self._captured.append(self._tables)
         elif kernel.loop_is_faster(x.numel() // x.shape[-1], top_k):
             return "that is faster for so many tokens"
-        run = functools.partial(kernel.run, gate_up, down, self._act_fn)
+        run = functools.partial(kernel.run, gate_up, down, self._fastest_gate)
         return self._with_gradients(run, x.dtype) if is_training else run
+
+    @functools.cached_property
+    def _fastest_gate(self) -> Any:
+        return fused_gate(self._gate, is_gated=len(self._weights[0]) == 3) or self._gate
 
     def _with_gradients(self, run: RunExperts, dtype: torch.dtype) -> RunExperts | str:
         weights = [[weight() for weight in own] for own in self._weights]
@@ -107,7 +112,7 @@ class ExpertsBinding(Transient):
             return "a bias needs a gradient"
         if (key := (dtype, active.kernels)) not in self._dense_kernels:
             self._dense_kernels[key] = [[choose_kernel(WeightSpec.of(w), *key).kernel for w in own] for own in weights]
-        return FrozenExperts(run, [list(zip(*both)) for both in zip(self._dense_kernels[key], weights)], self._act_fn)
+        return FrozenExperts(run, [list(zip(*both)) for both in zip(self._dense_kernels[key], weights)], self._gate)
 
 
 def has_packed_experts(experts: nn.Module) -> bool:
@@ -170,30 +175,16 @@ def _projections(expert: Any) -> list[PackedWeight]:
     layers = [getattr(expert, name) for name in getattr(expert, "projection_names", ())]
     weights = list(map(weight_on_our_kernels, layers))
     has_state = any(child.state_dict() for child in expert.children() if child not in layers)
-    if has_state or len(weights) != 3 or any(weight is None for weight in weights):
-        raise NotGroupable("an expert is not three layers on our kernels and an activation without tensors")
+    if has_state or len(weights) not in (2, 3) or any(weight is None for weight in weights):
+        raise NotGroupable("an expert is not two or three layers on our kernels and an activation without tensors")
     for module, mark in ((expert, "projection_names"), *((layer, "packed_weight") for layer in layers)):
         if not runs_own_code(module, mark):
             raise NotGroupable(f"the class {type(module).__name__} in an expert is not a known one, or was changed")
     return [weight for weight in weights if weight is not None]
 
 
-def _activation_of(experts: Any) -> Callable[[Tensor], Tensor] | None:
-    """The one that stands for all. None is SiLU, which the kernel has built in."""
-    first, *others = all_of = [expert.act_fn for expert in experts.children()]
-    if not all(map(is_known_activation, all_of)):
-        raise NotGroupable("an expert's activation is not one of torch's or transformers', or was changed")
-    if all(map(is_silu, all_of)):
-        return None
-    kind = (lambda each: (type(each), settings_of(each))) if isinstance(first, nn.Module) else id
-    if any(type(other) is not type(first) or kind(other) != kind(first) for other in others):
-        raise NotGroupable("the experts differ in their activation")
-    return first  # type: ignore[no-any-return]
-
-
 def _tables(weights: list[list[PackedWeight]]) -> tuple[Tables, Tables]:
-    gate, up, down = zip(*weights)
-    fits = gate[0].layout.shape == up[0].layout.shape == down[0].layout.shape[::-1]
-    if not fits or gate[0].device != down[0].device:
+    *inward, down = zip(*weights)
+    if any((part[0].layout.shape, part[0].device) != (down[0].layout.shape[::-1], down[0].device) for part in inward):
         raise NotGroupable("the projections of an expert do not fit together")
-    return weight_tables([gate, up]), weight_tables([down])
+    return weight_tables(inward), weight_tables([down])

@@ -10,7 +10,8 @@ from ..layers.linear import PackedModule
 def hand_to_fsdp(layer: PackedModule) -> None:
     """FSDP shards parameters only. They have the checkpoint's names and form, so FSDP's ways to save all work."""
     for name, part in layer.storage.parts().items():
-        if part.declared != "g_idx":  # which is small, and each new copy of which would be read on the host
+        # These are small. Each new copy of g_idx would be read on the host, and FSDP cannot shard a lone scale.
+        if part.declared != "g_idx" and getattr(layer, name).numel() > 1:
             layer.make_parameter(name)
     vars(layer)["is_held_by_fsdp"] = True
 

@@ -24,10 +24,12 @@ import torch
 from torch import Tensor, nn
 
 from compat_patches.editor import Editor, Function
+from compat_patches.engine.versions import is_at_least
 from compat_patches.passes.convert import is_packed
 from compat_patches.passes.idle_experts import packed_experts_of
 
 from .._shared.scoped import bound, substituted
+from .mirrored import is_mirrored, mirror
 
 _PREFIX = "base_model.model."  # of the keys in an adapter's file
 _CONVERSION = "peft.utils.transformers_weight_conversion"
@@ -131,7 +133,7 @@ def targeting_separate_experts(model: Any, config: Any, adapter_name: str) -> It
 def _stranded(model: Any) -> list[_Stack]:
     """The stacks of a family, such as gpt-oss, for which PEFT cannot join the adapters of separate experts."""
     stacks = [stack for stack in _stacks(model) if hasattr(stack.experts, "fused_path")]
-    if stacks and importlib.util.find_spec(_CONVERSION):
+    if stacks and is_at_least("transformers", "5") and importlib.util.find_spec(_CONVERSION):
         tables = vars(importlib.import_module(_CONVERSION))
         family = tables.get("_MODEL_TO_CONVERSION_PATTERN", {}).get(model.config.model_type)
         return [] if family in tables.get("_MOE_FUSED_TARGETS", ()) else stacks
@@ -167,8 +169,12 @@ def split(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     if not keys or not (stacks := _stacks(model)):
         return tensors
     tensors = dict(tensors)
+    sizes = {(tensors[key[0]].shape[1], len(tensors[key[0].replace(".lora_A.", ".lora_B.")])) for key in keys}
+    upright, mirrored = (sizes <= {stack.shape[::step] for stack in stacks} for step in (1, -1))
+    must_mirror = mirrored and (not upright or is_mirrored(stacks[0].experts))  # square stacks fit either way
     for key in keys:
         a, b = tensors.pop(key[0]), tensors.pop(key[0].replace(".lora_A.", ".lora_B."))
+        a, b = mirror(a, b, len(stacks[0].experts)) if must_mirror else (a, b)
         prefix = _PREFIX if key[0].startswith(_PREFIX) else ""
         block = [stack for stack in stacks if prefix + stack.path.rsplit(".", 2)[0] == key["layer"]]
         fitting = [stack for stack in block if stack.shape == (a.shape[1], b.shape[0])]
@@ -197,8 +203,9 @@ def stack_up(stacks: list[_Stack], tensors: dict[str, Tensor]) -> dict[str, Tens
         by_expert = (by_expert.transpose(1, 2) if stack.is_interleaved else by_expert).flatten(1, 2)
         nesting = ".base_layer" * sum(later.path == stack.path for later in stacks[place + 1 :])
         name = f"{prefix}{stack.parameter.rpartition('.')[0]}{nesting}"
-        tensors[f"{name}.lora_A.weight"] = torch.cat(a[::parts])
-        tensors[f"{name}.lora_B.weight"] = by_expert.permute(1, 2, 0).flatten(1)
+        pair = torch.cat(a[::parts]), by_expert.permute(1, 2, 0).flatten(1)
+        pair = mirror(*pair, len(stack.experts)) if is_mirrored(stack.experts) else pair
+        tensors[f"{name}.lora_A.weight"], tensors[f"{name}.lora_B.weight"] = pair
     return tensors
 
 

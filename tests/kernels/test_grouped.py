@@ -243,7 +243,7 @@ def router_gradient(experts, x, shares):
 
 REASONS = {
     hook: "hook",
-    wrap: "not three layers",
+    wrap: "not two or three layers",
     override: "hook",
     learnt_activation: "not packed",
     subclass: "Steered",

@@ -16,6 +16,8 @@ from compat_patches.patches.probes.tiny import assert_logits, logits, tiny_model
 from tests.patches.libraries import upstream
 
 DEVICE = best_device()
+ON_DISK = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], DEVICE)
+ON_DISK["model.layers.1"] = "disk"
 
 
 class Checkpoint(NamedTuple):
@@ -31,12 +33,15 @@ class Checkpoint(NamedTuple):
         assert_logits(logits(model), self.expected, "the loaded model", limit)
         return model
 
-    def check_saving(self, model, folder):
-        model.save_pretrained(folder)
+    def check_saving(self, model, folder, **options):
+        model.save_pretrained(folder, **options)
         saved = Checkpoint(folder, self.expected)
         written = saved.tensors()
+        assert written.keys() == self.tensors().keys()
         for key, tensor in self.tensors().items():
-            assert torch.equal(written[key], tensor), key
+            written[key] = written[key].to(tensor.dtype) if "norm" in key else written[key]  # some are kept in float32
+            assert (written[key].dtype, written[key].shape) == (tensor.dtype, tensor.shape), key
+            assert torch.equal(bytes_of(written[key]), bytes_of(tensor)), key
         saved.check()
 
     def tensors(self):
@@ -76,13 +81,17 @@ class Checkpoint(NamedTuple):
         (self.folder / f"{base}.{suffix}.index.json").write_text(json.dumps({"metadata": {}, "weight_map": shard_of}))
 
 
+def bytes_of(tensor):
+    return tensor.flatten().view(torch.uint8)
+
+
 def make(folder, method="awq", family="llama", **settings):
     if family not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} has no {family}")
     return Checkpoint(folder, write_checkpoint(folder, method, family, **settings))
 
 
-def make_with(writer, folder, family="llama", exact=None, ignore="lm_head", run=logits, **settings):
+def make_with(writer, folder, family="llama", exact=None, ignore="lm_head", also=None, run=logits, **settings):
     """By one of tests/writers.py. `family` may be a model. `exact` is filled with each packed layer's weight."""
     model = tiny_model(family, **settings) if isinstance(family, str) else family
     model.half().save_pretrained(folder)
@@ -90,13 +99,13 @@ def make_with(writer, folder, family="llama", exact=None, ignore="lm_head", run=
     with checkpoint.editing_tensors() as dense:
         for key, tensor in dense.items():
             name, is_matrix = key.removesuffix(".weight"), tensor.dim() == 2 and not any(n % 32 for n in tensor.shape)
-            if is_matrix and re.search(r"\.\d+\.", name) and ignore not in name:
+            if is_matrix and (re.search(r"\.\d+\.", name) or name == also) and ignore not in name:
                 tensors, exact[name] = writer.pack(name, tensor)
                 packed |= {f"{name}.{part}": value.contiguous() for part, value in tensors.items()}
                 dense[key] = exact[name].float().contiguous()
             else:
                 packed[key] = tensor
-    expected = run(type(model).from_pretrained(folder, torch_dtype=torch.float32))
+    expected = run(type(model).from_pretrained(folder, torch_dtype=torch.float32).float())
     save_file(packed, folder / "model.safetensors", {"format": "pt"})
     with checkpoint.editing_config() as config:
         config["quantization_config"] = writer.settings

@@ -1,15 +1,19 @@
 """`compat-patches check` says what a load then does."""
 
 import json
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from compat_patches.cli import main
+from compat_patches.engine.settings import active
+from compat_patches.kernels import choose_kernel, triton
+from compat_patches.layers.binding import BINDING
 from compat_patches.passes import memory
 from compat_patches.patches.probes.tiny import tiny_model
-from tests.writers import compressed_tensors, gptq
+from tests.writers import compressed_tensors, fp8, gptq, mixture, modelopt_nvfp4
 
 from .checkpoints import make_with
 
@@ -36,9 +40,55 @@ def test_a_sound_model(check, tmp_path, capsys):
         {"bits": 8, "group_size": -1, "act_order": False, "count": 2},
     ]
     assert report["weight_bytes"] == sum(tensor.nbytes for tensor in checkpoint.check().state_dict().values())
+    assert not report["weight_only"] and report["generate"].startswith("fast") == torch.cuda.is_available()
     assert ("Triton kernels run" in report["kernels"][0]) == torch.cuda.is_available()
     assert main(["check", str(tmp_path)]) == 0
     assert "12 of 4 bits, groups of 32" in capsys.readouterr().out
+
+
+KERNELS = {
+    "our Triton kernels run": ("TritonKernel", "PaddedKernel", "SortedKernel"),
+    "torch's 4-bit operators": ("BagKernel", "Int4Kernel"),
+    "plain torch runs": ("ReferenceKernel",),
+}
+
+
+@pytest.mark.parametrize("writer", [compressed_tensors(eight_bits="o_proj"), fp8()], ids=["int", "fp8"])
+def test_the_kernels_and_the_memory_are_those_of_a_load(writer, check, tmp_path, monkeypatch):
+    monkeypatch.setattr(active, "kernels", "auto")
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    monkeypatch.setattr(triton, "gpu_info", triton.gpu_info.__wrapped__)
+    choose_kernel.cache_clear()
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1, "tie_word_embeddings": True}
+    checkpoint = make_with(writer, tmp_path, **sizes)
+    report, model = check(tmp_path), checkpoint.check()
+    ran = Counter(type(vars(m)[BINDING].kernel(model.dtype)).__name__ for m in model.modules() if BINDING in vars(m))
+    choose_kernel.cache_clear()
+    for words, classes in KERNELS.items():
+        lines, count = (
+            [line for line in report["kernels"] if line.startswith(words)],
+            sum(map(ran.__getitem__, classes)),
+        )
+        assert len(lines) == bool(count) and (count in (0, 7) or lines[0].endswith(f"({count} of 7)"))
+    assert report["memory_bytes"] == sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+
+
+def test_it_says_what_runs_weight_only(tmp_path, capsys):
+    make_with(mixture(fp8(), modelopt_nvfp4(), "mlp"), tmp_path, num_hidden_layers=1)
+    assert main(["check", str(tmp_path)]) == 0
+    out = capsys.readouterr().out
+    assert "4 of FP8, blocks of 32 outputs by 32 inputs" in out and "3 of NVFP4, groups of 16" in out
+    assert "weight-only" in out
+
+
+@pytest.mark.parametrize("has_config", [True, False])
+def test_gguf_is_left_to_transformers(has_config, check, tmp_path):
+    (tmp_path / "model-Q8_0.gguf").write_bytes(b"GGUF")
+    if has_config:
+        tiny_model().config.save_pretrained(tmp_path)
+    for name in (tmp_path, tmp_path / "model-Q8_0.gguf"):
+        report = check(name)
+        assert report["will_load"] and "gguf_file='model-Q8_0.gguf'" in report["loader_reason"]
 
 
 def test_every_fault_is_listed_and_the_load_stops_at_the_first(check, tmp_path):

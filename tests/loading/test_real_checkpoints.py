@@ -8,7 +8,7 @@ import transformers
 from compat_patches.patches.probes.tiny import assert_logits
 from tests.processes import ROOT
 
-from .checkpoints import DEVICE, Checkpoint
+from .checkpoints import DEVICE, Checkpoint, bytes_of
 
 FOLDERS = sorted((ROOT / "tests/data/checkpoints").iterdir())
 
@@ -27,4 +27,5 @@ def test_it_gives_the_expected_logits_and_saves_what_it_read(folder, tmp_path):
     model.save_pretrained(tmp_path)
     written = Checkpoint(tmp_path, None).tensors()
     for key, tensor in checkpoint.tensors().items():
-        assert tensor.is_floating_point() or torch.equal(written[key], tensor), key
+        is_cast = tensor.is_floating_point() and tensor.element_size() > 1 and "scale" not in key
+        assert is_cast or torch.equal(bytes_of(written[key]), bytes_of(tensor)), key

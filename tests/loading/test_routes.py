@@ -17,7 +17,7 @@ from .checkpoints import make, make_with
 
 @pytest.fixture
 def attempts(monkeypatch):
-    """Whether each run of transformers' `from_pretrained` had our quantizer. Upstream is asked for, and lacks nothing."""
+    """Whether each run of transformers' `from_pretrained` had our quantizer. Upstream is asked for, and can run."""
     runs, run = [], attempt.Attempt.run
     monkeypatch.setattr(attempt.Attempt, "run", lambda self, load: runs.append(bool(self.quantizer)) or run(self, load))
     monkeypatch.setattr(route, "missing_requirement", lambda method: None)

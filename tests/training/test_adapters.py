@@ -33,7 +33,9 @@ def config_of(peft, method):
     return getattr(peft, kind)(target_modules=TARGETS, **known)
 
 
-@pytest.mark.parametrize(("method", "form"), [*zip(METHODS, FORMS * 4), *(("DoRA", form) for form in FORMS[:2])])
+@pytest.mark.parametrize(
+    ("method", "form"), [*zip(METHODS, FORMS * 4), *(("DoRA", form) for form in [*FORMS[:2], "fp8", "nvfp4"])]
+)
 def test_outputs_gradients_and_the_merge_are_the_dense_models(peft, twins, method, form):
     pair = twins(form, "qwen2")
     ours, dense = (adapted(model, config_of(peft, method)) for model in (pair.packed(), pair.dense()))

@@ -18,15 +18,18 @@ CASES = {
     "by pattern": ("qwen3_moe", {"target_modules": r".*\.(q_proj|gate_proj|up_proj|down_proj)"}),
     "by parameter": ("qwen3_moe", {"target_modules": ["q_proj"], "target_parameters": STACKS}),
     "gpt-oss": ("gpt_oss", {"target_modules": "all-linear", "target_parameters": [f"1.{name}" for name in STACKS]}),
+    "gpt-oss's own files": ("gpt_oss", {"target_modules": "all-linear", "target_parameters": STACKS}),
 }
 
 
 @pytest.fixture(params=CASES)
 def case(request, peft, twins):
     family, settings = CASES[request.param]
-    if "target_parameters" in settings and transformers.__version__ < "5":
+    if "target_parameters" in settings and family != "gpt_oss" and transformers.__version__ < "5":
         pytest.skip("transformers 4 does not stack experts")
-    return twins("gptq", family), peft.LoraConfig(r=4, lora_alpha=12, **settings)
+    return twins("mxfp4" if "files" in request.param else "gptq", family), peft.LoraConfig(
+        r=4, lora_alpha=12, **settings
+    )
 
 
 @pytest.mark.parametrize(("source", "target"), [("dense", "packed"), ("packed", "dense"), ("packed", "packed")])

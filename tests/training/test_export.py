@@ -19,6 +19,8 @@ MODELS = [
     ("compressed-tensors", "qwen2_moe"),
     ("gptq", "gpt2"),
     ("gptq", "gpt_oss"),
+    ("mxfp4", "gpt_oss"),
+    ("fp8", "qwen2_moe"),
 ]
 WITHOUT_US = """
 import sys, torch, transformers

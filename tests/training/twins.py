@@ -13,6 +13,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from compat_patches.patches.probes.tiny import TOKENS, tiny_model
+from tests import stacks, writers
 from tests.oracle import random_weight, relative_error
 
 GROUP_SIZE = 32
@@ -29,6 +30,9 @@ SETTINGS = {
         "ignore": ["lm_head", r"re:.*\.gate$"],
     },
 }
+
+WRITERS = {"fp8": writers.fp8(), "nvfp4": writers.modelopt_nvfp4(), "mxfp4": writers.mxfp4()}
+SETTINGS |= {form: writer.settings for form, writer in WRITERS.items()}
 
 
 class Twins(NamedTuple):
@@ -55,7 +59,7 @@ def write_twins(folder, form="awq", family="llama", packs_head=False, group_size
     model.half().save_pretrained(folder / "dense")
     dense, packed = {k: t.clone() for k, t in load_file(folder / "dense/model.safetensors").items()}, {}
     if family == "gpt_oss":
-        packed = _packed_stacks(dense, form, group_size)
+        packed = (_own_stacks if form in WRITERS else _packed_stacks)(dense, form, group_size)
     for key, tensor in dense.items():
         is_wanted = re.search(r"\.\d+\..*\.weight$", key) or (packs_head and key == "lm_head.weight")
         if is_wanted and tensor.dim() == 2 and not any(size % GROUP_SIZE for size in tensor.shape):
@@ -70,7 +74,7 @@ def write_twins(folder, form="awq", family="llama", packs_head=False, group_size
         save_file(tensors, folder / name / "model.safetensors", {"format": "pt"})
     config = json.loads((folder / "dense/config.json").read_bytes())
     settings = {**SETTINGS[form], **({"lm_head": True} if packs_head else {})}
-    settings |= {"group_size": group_size} if "group_size" in settings else {}
+    settings |= {"group_size": group_size} if "bits" in settings else {}
     (folder / "packed/config.json").write_text(json.dumps({**config, "quantization_config": settings}))
     return Twins(folder)
 
@@ -88,7 +92,16 @@ def _packed_stacks(dense, form, group_size):
     return {key: tensor.clone() for key, tensor in packed.items()}
 
 
+def _own_stacks(dense, form, _):
+    packed = (stacks.as_gpt_oss if form == "mxfp4" else stacks.as_modelopt)(dense, WRITERS[form])
+    dense |= {key: tensor.contiguous() for key, tensor in dense.items()}
+    return packed | {key: tensor for key, tensor in dense.items() if key.endswith("_proj_bias")}
+
+
 def _random_layer(form, group_size, k, n):
+    if form in WRITERS:
+        tensors, exact = WRITERS[form].pack("", torch.randn(n, k) * 0.1)
+        return tensors, exact.T
     is_v2 = form == "compressed-tensors"
     weight = random_weight(
         "awq" if form == "awq" else "gptq", k, n, group_size, act_order=form == "act-order", v2=is_v2

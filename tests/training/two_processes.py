@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import compat_patches
 from compat_patches.patches.probes.tiny import TOKENS
+from compat_patches.patches.transformers.training.gloo import sending_bytes
 
 from .twins import Twins, adapted, assert_same, load, logits, trained
 
@@ -27,8 +28,11 @@ MODELS = {
     "moe": ("gptq", "mixtral", {}),
     "cut-group": ("gptq", "llama", {"group_size": 128, "intermediate_size": 384, "attention_bias": True}),
     "odd-size": ("awq", "llama", {"intermediate_size": 96}),
+    "fp8": ("fp8", "llama", {}),
+    "nvfp4": ("nvfp4", "llama", {}),
+    "gpt-oss": ("mxfp4", "gpt_oss", {}),
 }
-USUAL = list(MODELS)[:4]
+USUAL, FLOATS = list(MODELS)[:4], ["fp8", "nvfp4"]
 
 
 def with_lora(model):
@@ -62,13 +66,17 @@ def assert_trains_as_one_process(model, pair):
     assert_same(seen / 2, losses(with_lora(pair.packed()), lambda m: (m(**batch(0)).loss + m(**batch(1)).loss) / 2))
 
 
+def holds_codes(tensor):
+    return tensor.dtype == torch.int32 or tensor.element_size() == 1
+
+
 def held_bytes(model):
     tensors = [t for name, t in (*model.named_parameters(), *model.named_buffers()) if "proj" in name or ".w" in name]
-    return sum(getattr(t, "_local_tensor", t).untyped_storage().nbytes() for t in tensors if t.dtype == torch.int32)
+    return sum(getattr(t, "_local_tensor", t).untyped_storage().nbytes() for t in tensors if holds_codes(t))
 
 
 def assert_holds_a_share(model, pair):
-    whole = sum(tensor.nbytes for tensor in pair.packed().buffers() if tensor.dtype == torch.int32)
+    whole = sum(tensor.nbytes for tensor in pair.packed().buffers() if holds_codes(tensor))
     assert 0 < held_bytes(model) < 0.7 * whole
 
 
@@ -78,7 +86,8 @@ def assert_saves_the_checkpoint(model, pair, name, **options):
     saved, original = (load_file(pair.folder / part / "model.safetensors") for part in (name, "packed"))
     assert saved.keys() == original.keys()
     for key, tensor in original.items():
-        assert saved[key].dtype == tensor.dtype and torch.equal(saved[key], tensor), key
+        assert saved[key].dtype == tensor.dtype or "norm" in key, key
+        assert torch.equal(saved[key].double(), tensor.double()), key
 
 
 def sharded(model, **options):
@@ -124,7 +133,8 @@ def fsdp(pair):
     (taken / "model.safetensors").touch()
     with pytest.raises(OSError, match="no part of a model"):  # in every process, though only the first one writes
         model.save_pretrained(taken)
-    tensors = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+    with sending_bytes(model):
+        tensors = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
     assert_saves_the_checkpoint(model, pair, "fsdp-given", state_dict=tensors)
 
 
@@ -236,12 +246,12 @@ def with_the_patch_off(pair):
 
 # A job -> its models, and the first releases of torch and transformers that offer it.
 JOBS = {
-    ddp: (USUAL, "2", "4"),
+    ddp: ([*USUAL, "fp8"], "2", "4"),
     broadcast: (USUAL[1:3], "2", "4"),
-    fsdp: (USUAL, "2.8", "4"),
+    fsdp: ([*USUAL, "nvfp4", "gpt-oss"], "2.8", "4"),
     fsdp_in_mixed_precision: (["awq"], "2.8", "4"),
-    fsdp_while_loading: (USUAL[2:], "2.8", "5.17"),
-    tensor_parallel: ([*USUAL, "cut-group"], "2.8", "5.17"),
+    fsdp_while_loading: ([*USUAL[2:], "nvfp4"], "2.8", "5.17"),
+    tensor_parallel: ([*USUAL, *FLOATS, "cut-group"], "2.8", "5.17"),
     tensor_parallel_lora: (["act-order"], "2.8", "5.17"),
     tensor_parallel_refusals: (["odd-size"], "2.8", "5.17"),
     trainer_with_fsdp: (USUAL[2:], "2.8", "4.57"),

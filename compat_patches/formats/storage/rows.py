@@ -26,6 +26,12 @@ class RowStorage(Storage):
         shape = [self.layout.out_features, self.layout.in_features]
         return {"weight_shape": shape, **dict.fromkeys(("weight_zero_point", "weight_g_idx", *ACTIVATION_SCALES))}
 
+    def check(self, stored: Mapping[str, Tensor]) -> None:
+        super().check(stored)
+        zero_point = stored.get("weight_zero_point")
+        if zero_point is not None and not zero_point.is_meta and zero_point.float().any():
+            raise ValueError(f"weight_zero_point is not 0, and {self} has no zero points")
+
     def write(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return super().write({**tensors, "scales": tensors["scales"].reshape(self.scales_shape)})
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import logging
+import os
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,30 +15,29 @@ import torch
 import transformers
 from transformers.quantizers.auto import AutoHfQuantizer
 
-import compat_patches
 from compat_patches.checkpoints.build import PackedLayer
 from compat_patches.checkpoints.checks import faults_of_gaps, refuse
+from compat_patches.checkpoints.dialects import Scheme
 from compat_patches.checkpoints.dropped import Load, faults_of_dense_load, faults_of_scales
 from compat_patches.checkpoints.files import Checkpoint, open_checkpoint
 from compat_patches.checkpoints.limits import faults_of_counts
 from compat_patches.checkpoints.patterns import faults_of_patterns
 from compat_patches.checkpoints.settings import declared_in, method_of
 from compat_patches.checkpoints.source import ADAPTER_CONFIG, CONFIG, Source, Unreachable
-from compat_patches.engine.settings import active
-from compat_patches.kernels import WeightSpec, describe_back_end, triton
+from compat_patches.formats import RowLayout
 from compat_patches.passes.memory import free_bytes
-from compat_patches.record import APPLIED
 
 from ..._shared.hub import HubSource, base_model, require_base_in_reach, source_for
+from .forecast import kernel_of_bitsandbytes, kernels_of, memory_of, obstacle_in_layers, speed_of_generate, why_off
 from .found import Found, NotOurs, find_packed
 from .headers import NoHeader, read_header_only
 from .names import names_in_model, unfilled
 from .release import release
-from .route import faults_of_route, why_not_upstream
+from .route import faults_of_route, why_not_upstream, why_upstream
 from .skeleton import make_skeleton
+from .upstream import BY_A_LIBRARY, why_no_fallback
 
 _PATCH, _OURS, _UPSTREAM = "transformers.load-quantized", "compat_patches", "transformers"
-_UPSTREAM_GOES_FIRST = "it has the packages that it needs. Ours takes over if its layers do not fit the checkpoint"
 
 
 @dataclass
@@ -51,7 +51,10 @@ class Inspection:
     loader: str | None = None
     loader_reason: str | None = None
     kernels: list[str] = field(default_factory=list)
-    weight_bytes: int | None = None
+    weight_only: bool = False  # whether the settings round activations or the KV cache, and our layers do not
+    generate: str | None = None
+    weight_bytes: int | None = None  # in the files
+    memory_bytes: int | None = None  # of the loaded model
     gpus: list[dict[str, Any]] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
@@ -66,6 +69,11 @@ def inspect_model(name: str, revision: str | None, trust_remote_code: bool) -> I
     try:
         with _quiet():
             source = source_for(name, {"revision": revision, "trust_remote_code": trust_remote_code})
+            if files := _gguf_files(source):
+                result.format, result.loader = "GGUF", _UPSTREAM
+                result.loader_reason = f"it reads such a file, given `gguf_file={files[0]!r}`"
+                result.unchecked.append("the file, which is for transformers and the package gguf to judge")
+                return result
             _require_config(source)
             base = base_model(source)
             require_base_in_reach(name, base.name)
@@ -88,6 +96,19 @@ def _quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(logging.NOTSET)
+
+
+def _gguf_files(source: Source) -> list[str]:
+    """The file that is named, or those of a model that has no other weights."""
+    if str(source.name).lower().endswith(".gguf") and os.path.isfile(str(source.name)):
+        return [os.path.basename(str(source.name))]
+    try:
+        files = source.list_files()
+    except Unreachable:
+        source.failure = None  # so that the next step says what it could not fetch
+        return []
+    has_others = any(file.endswith((".safetensors", ".bin")) for file in files)
+    return [] if has_others else sorted(file for file in files if file.lower().endswith(".gguf"))
 
 
 def _require_config(source: Source) -> None:
@@ -116,11 +137,10 @@ def _inspect(source: Source, result: Inspection) -> None:
     if any(tensor.is_meta and key not in checkpoint.unread for key, tensor in checkpoint.tensors.items()):
         result.unchecked.append("the values of the tensors, since only their headers were read")
 
-    status = next(status for status in compat_patches.status() if status.id == _PATCH)
     if isinstance(found, NotOurs):
         _inspect_for_upstream(source, checkpoint, found.reason, result)
-    elif status.state != APPLIED:
-        _inspect_for_upstream(source, checkpoint, f"{_PATCH} is {status.state}: {status.reason}", result)
+    elif off := why_off(_PATCH):
+        _inspect_for_upstream(source, checkpoint, off, result)
     else:
         _inspect_packed(found, result)
 
@@ -137,29 +157,39 @@ def _inspect_for_upstream(source: Source, checkpoint: Checkpoint, reason: str, r
         result.unchecked.append("whether the tensors fit the model, which is for transformers' loader to say")
         quantizer: Any = AutoHfQuantizer.from_config(_config(source).quantization_config, pre_quantized=True)
         quantizer.validate_environment(device_map=None, torch_dtype=None, dtype=None, weights_only=True)
+        if method == "bitsandbytes" and not why_off("bitsandbytes.fast-kernel"):
+            result.kernels, result.memory_bytes = [kernel_of_bitsandbytes()], result.weight_bytes
+            _add_speed(result, _empty_model(source), None)
+        else:
+            _leave_to_upstreams_layers(result, is_expanded=method != "bitsandbytes")
     else:
         model = _empty_model(source)
         names, held = names_in_model(model, checkpoint.tensors, {}), model.state_dict()
         unexpected = [key for key, name in names.items() if name not in held]
         load = Load(model, unfilled(model, set(names.values())), unexpected, method, has_quantizer=False)
         result.faults += [*faults_of_dense_load(load), *faults_of_scales(load, checkpoint, names)]
+        result.memory_bytes = memory_of(model)
 
 
 def _inspect_packed(found: Found, result: Inspection) -> None:
     scheme, checkpoint = found.scheme, found.checkpoint
-    result.format, result.writer = f"{scheme.title} ({scheme.packing})", scheme.writer
+    result.format, result.writer = _format(scheme), scheme.writer
     result.faults += (of_settings := found.faults_of_settings())
     if of_settings != found.contradictions:
         result.unchecked.append("the tensors, which can only be judged by sound settings")
         return
     if checkpoint.tensors:
         scheme = (found := found.with_weights()).scheme
-        result.format = f"{scheme.title} ({scheme.packing})"
+        result.format = _format(scheme)
         result.faults += [] if of_settings else found.faults_of_values()
     reason = why_not_upstream(found)
     result.loader = _OURS if reason else _UPSTREAM
-    result.loader_reason = f"transformers' loader is passed over: {reason}" if reason else _UPSTREAM_GOES_FIRST
+    result.loader_reason = f"transformers' loader is passed over: {reason}" if reason else why_upstream(found)
     if not checkpoint.tensors:
+        return
+    may_fall_back = bool(reason) and not why_no_fallback(scheme, checkpoint)
+    if may_fall_back and not checkpoint.packed_layers:
+        _inspect_for_upstream(found.source, checkpoint, "none of its layers is packed", result)
         return
     if reason:
         result.faults += faults_of_route(found, reason)
@@ -169,17 +199,43 @@ def _inspect_packed(found: Found, result: Inspection) -> None:
         return
 
     model = _empty_model(found.source)
-    names, layers, faults, _ = make_skeleton(model, checkpoint, scheme, {})
+    names, layers, faults, lacks_places = make_skeleton(model, checkpoint, scheme, {})
+    if lacks_places and may_fall_back:
+        _inspect_for_upstream(found.source, checkpoint, f"for ours {faults[0]}", result)
+        return
     packed = {f"{name.rpartition('.')[0]}.weight" for key, name in names.items() if _is_packed(key, checkpoint)}
+    packed.update(f"{layer.path}.{name}" for layer in layers for name in layer.tensors)
     gaps = unfilled(model, {*names.values(), *packed, *release.merged_names(model, names.values())})
     result.faults += [*faults, *faults_of_gaps(gaps)]
-    result.weight_bytes = sum(checkpoint.tensors[key].nbytes for key in names)
-    kinds = Counter(_kind(layer, scheme.has_act_order(layer.key)) for layer in layers)
+    act_order = [scheme.has_act_order(layer.key) for layer in layers]
+    kinds = Counter(map(_kind, layers, act_order))
     result.layers = [{**dict(kind), "count": count} for kind, count in kinds.most_common()]
-    if reason:
-        result.kernels = _our_kernels(layers, scheme.tensor_names["scales"])
-    else:
-        result.kernels = ["the one that transformers' loader picks. COMPAT_PATCHES_KERNELS=triton takes ours"]
+    if not reason:
+        _leave_to_upstreams_layers(result, is_expanded=scheme.method not in BY_A_LIBRARY)
+        return
+    result.weight_only = scheme.rounds_activations
+    result.weight_bytes, result.memory_bytes = sum(checkpoint.tensors[key].nbytes for key in names), memory_of(model)
+    result.kernels = kernels_of(layers, act_order, model.dtype)
+    _add_speed(result, model, obstacle_in_layers(layers, act_order, model.dtype))
+
+
+def _leave_to_upstreams_layers(result: Inspection, is_expanded: bool) -> None:
+    result.kernels, result.memory_bytes = (
+        ["those of transformers' loader run"],
+        None if is_expanded else result.weight_bytes,
+    )
+    result.generate = "at transformers' usual speed, because its layers are not on our kernels"
+    if is_expanded:
+        result.unchecked.append("the memory, since transformers' loader may make the weights dense")
+
+
+def _add_speed(result: Inspection, model: Any, in_layers: str | None) -> None:
+    free = sum(gpu["free_bytes"] for gpu in result.gpus)
+    result.generate = speed_of_generate(model, in_layers, will_fit=(result.memory_bytes or 0) <= free)
+
+
+def _format(scheme: Scheme) -> str:
+    return scheme.title if scheme.packing == scheme.method else f"{scheme.title} ({scheme.packing})"
 
 
 def _is_packed(key: str, checkpoint: Checkpoint) -> bool:
@@ -189,16 +245,10 @@ def _is_packed(key: str, checkpoint: Checkpoint) -> bool:
 def _kind(layer: PackedLayer, act_order: bool) -> tuple[tuple[str, Any], ...]:
     layout = layer.storage.layout
     size = layout.group_size if layout.groups > 1 else -1
-    return ("bits", layer.storage.bits), ("group_size", size), ("act_order", act_order)
-
-
-def _our_kernels(layers: Iterable[PackedLayer], scales: str) -> list[str]:
-    """For inputs of the scales' dtype, on the first GPU."""
-    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-    kinds = dict.fromkeys((layer.storage.layout, layer.tensors[scales].dtype) for layer in layers)
-    specs = [WeightSpec(layout, False, False, (torch.int32, dtype), device) for layout, dtype in kinds]
-    obstacles = dict.fromkeys(triton.obstacle(spec, spec.dtypes[1], active.kernels) for spec in specs)
-    return [f"plain torch runs, because {each}" if each else describe_back_end(active.kernels) for each in obstacles]
+    kind = ("bits", layer.storage.bits), ("group_size", size), ("act_order", act_order)
+    if not isinstance(layout, RowLayout):
+        return kind
+    return *kind, ("type", layout.name), ("block_rows", getattr(layout, "block_rows", 1) or -1)
 
 
 def _config(source: Source) -> Any:
@@ -209,15 +259,16 @@ def _config(source: Source) -> Any:
 
 
 def _empty_model(source: Source) -> Any:
-    """Of the class that saved the checkpoint."""
+    """Of the class that saved the checkpoint, and of its dtype."""
     config = _config(source)
     own_classes = [name for name in getattr(config, "auto_map", {}) if name.startswith("AutoModel")]
     saved_by: Any = getattr(transformers, next(iter(config.architectures or ()), ""), None)
+    dtype = getattr(config, "dtype", None) or getattr(config, "torch_dtype", None) or torch.float16
     with torch.device("meta"):
         if saved_by is not None and isinstance(config, saved_by.config_class):
-            return saved_by._from_config(config)
+            return saved_by._from_config(config, torch_dtype=dtype)
         auto_class = getattr(transformers, max(own_classes, key=len, default="AutoModelForCausalLM"))
-        return auto_class.from_config(config, trust_remote_code=source.options["trust_remote_code"])
+        return auto_class.from_config(config, torch_dtype=dtype, trust_remote_code=source.options["trust_remote_code"])
 
 
 def _gpu(index: int) -> dict[str, Any]:

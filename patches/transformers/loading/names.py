@@ -76,7 +76,7 @@ def _is_left_out(model: Any, name: str, modules: Collection[str], is_cut_short: 
     return len(absent) > 1 or type(model).__name__ not in (model.config.architectures or [type(model).__name__])
 
 
-def _tied_embeddings(model: Any) -> list[Any]:
+def tied_embeddings(model: Any) -> list[Any]:
     """The embedding and the head, if they share a weight. A model made of several has neither of its own."""
     with suppress(NotImplementedError, AttributeError):
         if getattr(model.config, "tie_word_embeddings", False):
@@ -89,7 +89,7 @@ def unfilled(model: Any, filled: Collection[str]) -> list[str]:
     held = model.state_dict(keep_vars=True)
     loaded = {id(tensor) for name, tensor in held.items() if name in filled}
     for part in (module for module in model.modules() if isinstance(module, PreTrainedModel)):
-        tied = {id(getattr(end, "weight", None)) for end in _tied_embeddings(part)}  # an empty one may not be tied yet
+        tied = {id(getattr(end, "weight", None)) for end in tied_embeddings(part)}  # an empty one may not be tied yet
         loaded |= tied if tied & loaded else set()
     optional = model._keys_to_ignore_on_load_missing or ()
     absent = (name for name, tensor in held.items() if id(tensor) not in loaded)

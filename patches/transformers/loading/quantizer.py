@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from transformers.utils.quantization_config import QuantizationConfigMixin, QuantizationMethod
 
+from compat_patches.checkpoints.build import PackedLayer
 from compat_patches.checkpoints.checks import refuse
 from compat_patches.checkpoints.dialects import NoPlace
 from compat_patches.checkpoints.files import Checkpoint
@@ -107,7 +108,7 @@ class PackedQuantizer(BaseQuantizer):
         renamed = [
             layer
             for layer, device in zip(layers, devices)
-            if device == "disk" and any(f"{layer.key}.{name}" in checkpoint.origins for name in layer.tensors)
+            if device == "disk" and not all(_is_in_a_file(layer, name, names, checkpoint) for name in layer.tensors)
         ]
         if not self._options.get("offload_buffers", True):  # so accelerate will leave them where they are
             ours, renamed = [*ours, *((layer, Place(torch.device("cpu"), False)) for layer in renamed)], []
@@ -152,6 +153,12 @@ def _with_values(layers: Sequence[Placed], checkpoint: Checkpoint) -> Iterator[S
             (x._replace(tensors={name: read.get(f"{x.key}.{name}", held) for name, held in x.tensors.items()}), place)
             for x, place in batch
         ]
+
+
+def _is_in_a_file(layer: PackedLayer, name: str, names: Mapping[str, str], checkpoint: Checkpoint) -> bool:
+    """Whether transformers can tell accelerate where this tensor is."""
+    key = f"{layer.key}.{name}"
+    return key not in checkpoint.origins and names.get(key) == f"{layer.path}.{name}"
 
 
 def _device_of(name: str, device_map: dict[str, Any]) -> Any:

@@ -89,6 +89,11 @@ def why_not_upstream(found: Found) -> str | None:
     return missing_requirement(scheme.method) or misreading(scheme, found.declared, found.checkpoint)
 
 
+def why_upstream(found: Found) -> str | None:
+    """Where it goes first."""
+    return obstacle_to_ours(found) or wish_for_upstream(found.scheme.method, found.declared, found.source.options)
+
+
 def obstacle_to_ours(found: Found) -> str | None:
     obstacle = found.scheme.unsupported() or parallel_obstacle(found.source.options)
     return obstacle and f"{obstacle}, which compat_patches does not support"

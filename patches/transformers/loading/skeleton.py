@@ -6,7 +6,9 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from compat_patches.checkpoints.build import PackedLayer, pack_layers, stacks_of
+from torch import nn
+
+from compat_patches.checkpoints.build import PackedLayer, copy_for_head, pack_layers, stacks_of
 from compat_patches.checkpoints.checks import faults_of_fit, packed_keys
 from compat_patches.checkpoints.dialects import NoPlace, Scheme
 from compat_patches.checkpoints.files import Checkpoint
@@ -17,7 +19,7 @@ from compat_patches.layers.experts import EvenlySplitExperts, Experts, OwnGateEx
 from compat_patches.layers.linear import PackedModule
 from compat_patches.layers.scaled_activation import ScaledActivation
 
-from .names import names_in_model
+from .names import names_in_model, tied_embeddings
 from .release import release
 
 _IN_AN_EXPERT = re.compile(r"(experts|put_linear)\.\d+\.\w+$")
@@ -40,18 +42,19 @@ def make_skeleton(model: Any, checkpoint: Checkpoint, scheme: Scheme, options: M
     names = names_in_model(model, checkpoint.tensors, options, checkpoint.config)
     layers, faults = pack_layers(model, checkpoint, names, scheme)
     _note_stacks(model, checkpoint, layers)
+    layers += (heads := _pack_tied_head(model, layers, names, scheme))
     for module in model.modules():
         if isinstance(module, OwnGateExpert) and scheme.cuts_gate_up_in_halves:
             module.interleaved = False
         if ours := [child for child in module._modules.values() if isinstance(child, _OUR_MODULES)]:
             # Some families initialise a child's weights from its parent. transformers 5 must, to fill its buffers.
-            computed = map(module._buffers.get, module._non_persistent_buffers_set)
-            vars(module)["_is_hf_initialized"] = not any(getattr(buffer, "is_meta", False) for buffer in computed)
-            for child in ours:
-                vars(child)["_is_hf_initialized"] = True
+            for each in (module, *ours):
+                computed = map(each._buffers.get, each._non_persistent_buffers_set)
+                vars(each)["_is_hf_initialized"] = not any(getattr(buffer, "is_meta", False) for buffer in computed)
     faults |= _untie_packed(model, {layer.path for layer in layers})
     unjudged = {key: name for key, name in names.items() if key.rpartition(".")[0] not in faults} if faults else names
-    of_fit = list(faults_of_fit(model, checkpoint, unjudged, bool(options.get("ignore_mismatched_sizes"))))
+    copied = {f"{head.path}.{name}" for head in heads for name in head.tensors}
+    of_fit = list(faults_of_fit(model, checkpoint, unjudged, bool(options.get("ignore_mismatched_sizes")), copied))
     unplaced = of_fit and {names[key] for key in packed_keys(checkpoint, unjudged)} - model.state_dict().keys()
     lacks_places = bool(unplaced) or any(isinstance(fault, NoPlace) for fault in faults.values())
     as_stored = [str(fault).replace(CODES, "weight") for fault in (*faults.values(), *of_fit)]
@@ -74,12 +77,34 @@ def _note_stacks(model: Any, checkpoint: Checkpoint, layers: list[PackedLayer]) 
                 expert.interleaved = fused[0].cut == ALTERNATE
 
 
+def _pack_tied_head(
+    model: Any, layers: list[PackedLayer], names: Mapping[str, str], scheme: Scheme
+) -> list[PackedLayer]:
+    """If the file has a packed embedding, and nothing for the head that is tied to it."""
+    tables = [layer for layer in layers if isinstance(layer.module, nn.Embedding)]
+    table, head = (tables and tied_embeddings(model)) or (None, None)
+    if not isinstance(table, PackedModule) or type(head) is not nn.Linear:
+        return []
+    path = next(path for path, module in model.named_modules() if module is head)
+    vars(model).get("all_tied_weights_keys", {}).pop(f"{path}.weight", None)
+    _forget_tie(model)
+    if f"{path}.weight" in names.values():
+        return []
+    copy = copy_for_head(next(layer for layer in tables if layer.module is table), head, path, scheme)
+    model.set_output_embeddings(copy.module)
+    return [copy]
+
+
+def _forget_tie(model: Any) -> None:
+    for part in model.modules():
+        if getattr(getattr(part, "config", None), "tie_word_embeddings", False):
+            part.config.tie_word_embeddings = False
+
+
 def _untie_packed(model: Any, packed: set[str]) -> dict[str, ValueError]:
     """A packed layer has weights of its own, whatever the config says. Returns the faults of those tied to one."""
     if isinstance(model.get_output_embeddings(), PackedModule):
-        for part in model.modules():
-            if getattr(getattr(part, "config", None), "tie_word_embeddings", False):
-                part.config.tie_word_embeddings = False
+        _forget_tie(model)
     faults: dict[str, ValueError] = {}
     ties = vars(model).get("all_tied_weights_keys", {})  # from transformers 5
     for key, source_key in list(ties.items()):

@@ -11,10 +11,13 @@ from compat_patches.layers.linear import PackedModule
 from compat_patches.passes.dequantize import is_scaled_activation
 from compat_patches.passes.idle_experts import cover_idle_experts
 
+from .gloo import sending_bytes
+
 
 def sparing_packed_weights(original: Function) -> Function:
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)  # which makes all processes equal once, packed weights included
+    def __init__(self: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        with sending_bytes(module):
+            original(self, module, *args, **kwargs)  # which makes all processes equal once, packed weights included
         layers = {path: layer for path, layer in self.module.named_modules() if _holds_frozen_buffers(layer)}
         if layers:
             frozen = {name for path, layer in layers.items() for name, _ in layer.named_buffers(path)}

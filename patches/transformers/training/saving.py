@@ -14,6 +14,7 @@ from compat_patches.passes.convert import is_packed
 from compat_patches.passes.shard import is_divided, is_held_by_fsdp
 
 from ..._shared.scoped import bound, substituted
+from .gloo import sending_bytes
 
 
 def gathering_first(original: Function) -> Function:
@@ -33,7 +34,7 @@ def gathering_first(original: Function) -> Function:
         given, is_planned = options["state_dict"], getattr(self.config, "distributed_config", None) is not None
         if not is_spread or (given is not None and not is_planned and not any(map(is_divided, self.modules()))):
             return original(self, *args, **kwargs) if given is None else save(given)  # perhaps in one process alone
-        with _ending_together(self, is_planned):
+        with _ending_together(self, is_planned), sending_bytes(self):
             if any(map(is_divided, self.modules())):
                 save(_with_whole_layers(self, self.state_dict() if given is None else given))
             elif is_planned:

@@ -84,7 +84,7 @@ class MoeKernel:
     ) -> Tensor:
         """x is [tokens, hidden]; the ids and their weights are [tokens, top_k].
 
-        An `act_fn` of None is the gated SiLU. One that is no `Activation` is applied to the gate by torch.
+        An `act_fn` of None is the gated SiLU. One that is no `Activation` is run by torch, on the same input.
         """
         (tokens, top_k), experts, width = topk_ids.shape, self._experts, self._width
         slots, (blocks, first, second) = tokens * top_k, self._launches_for(tokens, top_k)
@@ -124,8 +124,7 @@ class MoeKernel:
 
     def _activate(self, act_fn: Activation | Callable[[Tensor], Tensor], both: Tensor) -> Tensor:
         if not isinstance(act_fn, Activation):
-            gate, up = both.chunk(2, -1)
-            return readable((act_fn(gate) * up).to(both.dtype))
+            return readable(act_fn(both).to(both.dtype))
         if both.shape[-1] != self._inner * (1 + act_fn.is_gated):
             raise ValueError(f"{act_fn} cannot turn {both.shape[-1]} columns into {self._inner}")
         activation = gated_activation(act_fn, self._inner, both.dtype, both.device)
