@@ -14,7 +14,7 @@ from compat_patches.checkpoints.files import first_of
 from compat_patches.passes.convert import is_packed
 from compat_patches.passes.dequantize import dequantize_layers, fold_activation_scales, is_scaled_activation
 
-_MARKS_OF_A_MODEL = ("hf_quantizer", "quantization_method", "is_quantized", "_weight_conversions")
+_MARKS_OF_A_MODEL = ("hf_quantizer", "quantization_method", "is_quantized", "_weight_conversions", "stored_stacks")
 _MARKS_OF_A_CONFIG = ("quantization_config", "_pre_quantization_dtype")
 
 

@@ -55,7 +55,8 @@ class QweightScheme(Scheme):
 
     @property
     def cuts_gate_up_in_halves(self) -> bool:
-        return "gptqmodel" in self._tools
+        meta = self.values.get("meta")  # where our own solver says so
+        return "gptqmodel" in self._tools or (isinstance(meta, dict) and meta.get("gate_up") == "halves")
 
     @property
     def base_names(self) -> list[str]:
