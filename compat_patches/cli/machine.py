@@ -29,6 +29,8 @@ _GAINS = {
 ROUTES = (
     ("AWQ", "AutoAWQ", "autoawq.fast-kernel"),
     ("GPTQ", "auto-gptq", "auto-gptq.fast-kernel"),
+    ("NF4, FP4", "bitsandbytes", "bitsandbytes.fast-kernel"),
+    ("int8", "bitsandbytes", "bitsandbytes.weight-only-int8"),
     ("HQQ", "mixtral-offloading", "mixtral-offloading.fast-kernel"),
 )
 

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import weakref
 
 import pytest
@@ -14,13 +15,14 @@ from compat_patches.patches.probes.tiny import assert_logits, logits, tiny_model
 from compat_patches.patches.transformers.quantizing import sequential
 from tests.commands.conftest import command  # noqa: F401
 from tests.patches.libraries import upstream
-from tests.processes import in_fresh_process
+from tests.processes import ROOT, in_fresh_process
 
-from .libraries import oracle_logits
+from .libraries import dense_tensors, oracle_logits
 
 pytestmark = pytest.mark.usefixtures("quick")
 
 AUTO = transformers.AutoModelForCausalLM
+ALONE = {"COMPAT_PATCHES": "0", "TORCHDYNAMO_DISABLE": "1"}  # gptqmodel would compile for a minute
 
 
 @pytest.fixture
@@ -69,13 +71,38 @@ def test_the_output_is_a_whole_model_near_the_dense_one(family, quantize, saved,
     dense = saved(family)
     before = {file: file.read_bytes() for file in dense.iterdir()}
     result = quantize(dense, "--bits", 8)
-    assert "Rounding to nearest" in result.stderr and "2/2" in result.stderr
+    assert "Rounding to nearest" in result.stderr
     expected = oracle_logits(tmp_path / "packed", tmp_path / "unpacked")
     assert_logits(expected, logits(load(dense)), "the output", 0.06)
     assert_logits(logits(load(tmp_path / "packed")), expected, "the loaded output")
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "packed").get_vocab() == tiny_tokenizer().get_vocab()
     assert before == {file: file.read_bytes() for file in dense.iterdir()}
     assert not list((tmp_path / "packed").glob(".*"))
+
+
+@pytest.mark.skipif(bool(os.environ.keys() & {"TQDM_DISABLE", "HF_HUB_DISABLE_PROGRESS_BARS"}), reason="bars are off")
+def test_a_bar_counts_the_blocks(quantize, saved):
+    assert "Quantizing model.layers: 100%" in quantize(saved()).stderr
+
+
+def test_gpt_oss_is_cut_as_gptqmodel_cuts_it(quantize, saved, tmp_path):
+    if transformers.__version__ < "5":
+        pytest.skip("its experts stay dense on transformers 4")
+    dense = saved("gpt_oss")
+    quantize(dense, "--bits", 8)
+    assert_logits(logits(load(tmp_path / "packed")), logits(load(dense)), "the output", 0.06)
+    fused = load_file(dense / "model.safetensors")["model.layers.0.mlp.experts.gate_up_proj"][2]
+    gate = dense_tensors(tmp_path / "packed")[0]["model.layers.0.mlp.experts.2.gate_proj.weight"]
+    assert error(gate, fused.T.chunk(2)[0]) < 0.02
+
+
+@pytest.mark.parametrize("name", ["gptqmodel-gpt-oss", "llm-compressor-moe"])
+def test_a_packed_model_loses_the_peculiarities_of_its_files(name, quantize, tmp_path):
+    source = ROOT / "tests/data/checkpoints" / name
+    if json.loads((source / "config.json").read_bytes())["model_type"] not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers lacks the family")
+    assert "quantized already" in quantize(source, "--bits", 8).stderr
+    assert_logits(logits(load(tmp_path / "packed")), logits(load(source)), "the output", 0.06)
 
 
 def test_data_gives_a_better_model(quantize, saved, data, tmp_path):
@@ -108,7 +135,7 @@ def load_with_gptqmodel(folder, file):
 def test_gptqmodel_reads_it(bits, quantize, saved, data, tmp_path):
     upstream("gptqmodel")
     quantize(saved(), "--data", data, "--bits", bits)
-    in_fresh_process(load_with_gptqmodel, str(tmp_path / "packed"), str(tmp_path / "logits"), COMPAT_PATCHES="0")
+    in_fresh_process(load_with_gptqmodel, str(tmp_path / "packed"), str(tmp_path / "logits"), **ALONE)
     expected = oracle_logits(tmp_path / "packed", tmp_path / "unpacked")
     assert_logits(torch.load(tmp_path / "logits"), expected, "gptqmodel's model", 0.06)
 
@@ -152,6 +179,17 @@ def test_an_adapter_on_experts(is_packed, quantize, saved, tmp_path):
     quantize(tmp_path / "adapter", "--bits", 8, "--group-size", 32)
     assert_logits(oracle_logits(tmp_path / "packed", tmp_path / "unpacked"), expected, "the merged model", 0.06)
     assert error(logits(load(base)), expected) > 0.15
+
+
+def test_an_adapter_on_a_bitsandbytes_base(quantize, saved, tmp_path):
+    upstream("bitsandbytes")
+    if transformers.__version__ < "4.57" and not torch.cuda.is_available():
+        pytest.skip("this transformers loads bitsandbytes' layers only on a GPU")
+    request = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_use_double_quant=True)
+    AUTO.from_pretrained(saved(), quantization_config=request).save_pretrained(tmp_path / "nf4")
+    expected = tuned(tmp_path / "nf4", tmp_path / "adapter", target_modules="all-linear")
+    quantize(tmp_path / "adapter", "--bits", 8)
+    assert_logits(logits(load(tmp_path / "packed")), expected, "the merged model", 0.06)
 
 
 @pytest.mark.parametrize("is_calibrated", [False, True], ids=["rounded", "calibrated"])

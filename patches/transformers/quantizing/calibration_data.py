@@ -27,7 +27,7 @@ def batches(settings: Any, config: Any) -> list[Batch]:
     rows = [row for number, sample in enumerate(samples) for row in _rows(number, sample, tokenizer)]
     # Only rows of one length share a batch, since padding would count among a layer's inputs.
     alike = (torch.stack(list(same)) for _, same in groupby(sorted(rows, key=len), len))
-    return [_batch(tokens) for stack in alike for tokens in stack.split(settings.batch_size)]
+    return [batch_of(tokens) for stack in alike for tokens in stack.split(settings.batch_size)]
 
 
 def windows(samples: Sequence[Sample], tokenizer: Any, config: Any) -> list[Batch]:
@@ -42,7 +42,7 @@ def windows(samples: Sequence[Sample], tokenizer: Any, config: Any) -> list[Batc
         tokens += tokenizer(text, add_special_tokens=is_text, verbose=False)["input_ids"]
     if not tokens:
         raise ValueError("The model's tokenizer finds no tokens in the calibration data.")
-    return [_batch(row[None]) for row in torch.tensor(tokens).split(length)[:_WINDOWS]]
+    return [batch_of(row[None]) for row in torch.tensor(tokens).split(length)[:_WINDOWS]]
 
 
 def _pieces(sample: Sample) -> list[Sample]:
@@ -51,7 +51,7 @@ def _pieces(sample: Sample) -> list[Sample]:
     return [sample[start : start + _CHARACTERS_PER_PIECE] for start in range(0, len(sample), _CHARACTERS_PER_PIECE)]
 
 
-def _batch(tokens: Tensor) -> Batch:
+def batch_of(tokens: Tensor) -> Batch:
     return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,11 +16,12 @@ from compat_patches.quantizing.linears import stacked_weights
 from compat_patches.quantizing.recipe import Recipe
 
 from .blocks import Blocks
-from .calibration_data import Batch
+from .calibration_data import Batch, batch_of
+from .gate_up import cut_in_halves
 from .placement import on_best_device, return_freed_memory, working_dtype
 from .replay import Replay
 
-Opener = Callable[[nn.Module], Mapping[str, Tensor]]
+Opener = Callable[[nn.Module], dict[str, Tensor]]
 _PROBE_TOKENS = 8
 
 
@@ -32,13 +33,14 @@ def quantize_blocks(
 
     `open_block` makes a block dense when its turn comes, and returns the `updates` that `round_block` is to keep.
     """
-    probes = batches or [{"input_ids": torch.arange(_PROBE_TOKENS)[None]}]
+    probes = batches or [batch_of(torch.arange(_PROBE_TOKENS)[None])]
     replays = [Replay(model.eval(), blocks.modules, batch) for batch in probes]
     for path, block in tqdm(list(blocks.named()), desc=f"Quantizing {blocks.path}", unit="block"):
         updates = open_block(block)
         for name in stacked_weights(block):
             warn_once(f"{name} stays unquantized, because it is a stack of matrices that we cannot separate.")
         with on_best_device(block) as device:
+            cut_in_halves(block, updates)
             with working_dtype(block, device) as dtype:
                 calls = [replay.arguments(device, dtype) for replay in replays]
                 runs = [partial(call.run, block) for call in calls]

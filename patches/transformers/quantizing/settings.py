@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from compat_patches import __version__
+from compat_patches.layers.experts import OwnGateExpert
 from compat_patches.quantizing.recipe import Recipe
 
 from .blocks import Blocks
@@ -57,6 +58,8 @@ def saved_settings(settings: Any, blocks: Blocks) -> Any:
     # Without this list, other loaders take a router to be quantized too.
     saved.modules_in_block_to_quantize = [packed] if has_dense_layers else None
     saved.meta = {**(getattr(settings, "meta", None) or {}), "quantizer": [f"compat-patches:{__version__}"]}
+    if any(isinstance(module, OwnGateExpert) for module in blocks.modules.modules()):
+        saved.meta["gate_up"] = "halves"  # see gate_up.py
     return saved
 
 

@@ -14,6 +14,9 @@ from torch import nn
 from compat_patches.checkpoints.source import ADAPTER_CONFIG, CONFIG, Unreachable
 from compat_patches.engine.settings import active
 from compat_patches.engine.versions import is_at_least
+from compat_patches.formats import PackedWeight
+from compat_patches.layers.linear import QuantizedLinear
+from compat_patches.layers.snapshot import is_borrowed
 from compat_patches.passes.convert import packed_layers
 
 from ..._shared.export import forget_quantization
@@ -68,7 +71,8 @@ class SourceModel:
         transformers 5 would stack an MoE model's experts in memory. If told to offload, it writes them to `scratch`.
         """
         path, kind = self.planned_blocks.path, type(self._empty)
-        options = {"dtype" if is_at_least("transformers", "4.56") else "torch_dtype": "auto"}
+        dtype = "dtype" if is_at_least("transformers", "4.56") else "torch_dtype"
+        options = {dtype: "auto", "config": copy.deepcopy(self.config)}
         placing: dict[str, Any] = {"device_map": "cpu"}
         if is_at_least("transformers", "5") and not self.is_packed:
             placing = {"device_map": _all_but_blocks_on_cpu(self._empty, path), "offload_folder": str(scratch)}
@@ -77,7 +81,8 @@ class SourceModel:
             model, outcome = kind.from_pretrained(self._name, output_loading_info=True, **options, **placing)
         if missing := sorted(outcome["missing_keys"]):
             raise ValueError(f"Cannot quantize {self._name}: its files lack {missing[0]}.")
-        if self.is_packed and not packed_layers(model):
+        _adopt_borrowed_layers(model)
+        if self.is_packed and not _can_be_made_dense(model):
             raise ValueError(f"Cannot quantize {self._name}: it is quantized in a way that we cannot make dense.")
         if unhook(model):
             model.tie_weights()
@@ -106,6 +111,25 @@ def _files_of(name: str, role: str = "") -> set[str]:
         reason = f"no folder has that name. {source.failure}" if source.failure else f"it has no {CONFIG}."
         raise ValueError(f"{name}{role} cannot be read: {reason}")
     return set(files)
+
+
+def _adopt_borrowed_layers(model: Any) -> None:
+    """bitsandbytes' layers become ours, over the same tensors. PEFT would otherwise round each merge back into them."""
+    for parent in list(model.modules()):
+        for name, layer in parent.named_children():
+            if is_borrowed(layer) and (weight := layer.packed_weight()) is not None:
+                tensors = {key: tensor.data for key, tensor in weight.tensors.items()}
+                ours = QuantizedLinear(PackedWeight(weight.layout, tensors, getattr(weight.bias, "data", None)))
+                ours.dense_dtype = model.dtype
+                setattr(parent, name, ours)
+    for mark in ("is_loaded_in_4bit", "is_loaded_in_8bit"):
+        vars(model).pop(mark, None)
+
+
+def _can_be_made_dense(model: Any) -> bool:
+    """Our layers hold their codes as buffers, so any among the parameters are another library's."""
+    has_other_codes = any(not weight.is_floating_point() or weight.element_size() == 1 for weight in model.parameters())
+    return bool(packed_layers(model)) and not has_other_codes
 
 
 def _all_but_blocks_on_cpu(model: nn.Module, blocks: str) -> dict[str, str]:
