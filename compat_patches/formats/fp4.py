@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from .layout import Cut, Tensors, TensorSpec
-from .minifloats import E2M1_VALUES, E4M3, E8M0, decoded, look_up_nibbles
+from .minifloats import E2M1_VALUES, E4M3, E8M0, decoded, from_e2m1, look_up_nibbles
 from .rows import RowLayout
 
 
@@ -37,7 +37,8 @@ class Fp4Layout(RowLayout):
         }
 
     def values(self, tensors: Tensors, rows: slice, dtype: torch.dtype) -> Tensor:
-        return look_up_nibbles(tensors["codes"][rows].view(torch.uint8), E2M1_VALUES, False, dtype)
+        pairs = tensors["codes"][rows].view(torch.uint8)
+        return look_up_nibbles(pairs, E2M1_VALUES, False, dtype) if pairs.is_cpu else from_e2m1(pairs, dtype)
 
     def scales(self, tensors: Tensors, rows: slice, dtype: torch.dtype) -> Tensor:
         return decoded(tensors["scales"][rows], dtype)

@@ -30,6 +30,12 @@ def from_e4m3(codes: Tensor, dtype: torch.dtype) -> Tensor:
     return halves.view(torch.float16).to(dtype).mul_(256)
 
 
+def from_e2m1(pairs: Tensor, dtype: torch.dtype) -> Tensor:
+    """[a, b] bytes as [a, 2b] values. It needs no table from the host, so a CUDA graph can hold it."""
+    codes = torch.stack([pairs & 15, pairs >> 4], -1).flatten(1).to(torch.int16)
+    return ((codes & 7) << 9 | -(codes >> 3) << 15).view(torch.float16).to(dtype).mul_(2**14)
+
+
 def from_e8m0(codes: Tensor, dtype: torch.dtype) -> Tensor:
     """Byte 0 is a subnormal float32."""
     return (codes.view(torch.uint8).int() << 23).clamp_(min=1 << 22).view(torch.float32).to(dtype)

@@ -74,6 +74,7 @@ PATCHES = (
         cause="transformers 5 and optimum dropped AutoAWQ and auto-gptq, and an MoE model's packed experts match none "
         "of its fused parameters, which stay random. transformers 4 misses auto-gptq's file name and the tied "
         "embedding that AutoAWQ saves, and takes a dense router to be packed. It dequantizes compressed-tensors, "
+        "and FP8 and MXFP4 unless the GPU and the Hub's kernels suit them, and does not know ModelOpt. "
         "transformers 5 leaves HQQ's weights random, and a save that fails loses the folder's model.",
         upstream="https://github.com/huggingface/transformers/tree/main/src/transformers/quantizers",
         fixes={
@@ -87,6 +88,9 @@ PATCHES = (
             "Loading an AWQ quantized model requires",
             "Loading an AutoRound quantized model requires",
             "quantized models requires*compressed-tensors",
+            "FP8 quantized models is only supported on GPUs with compute capability",
+            "A GPU or XPU is needed for FP8 quantization",
+            "Using fbgemm fp8 quantization requires",
             "GPU is required to run AWQ quantized model",
             "Please install IPEX package",
             "cannot reshape tensor of 0 elements into shape [-1, 1, 0]",

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from compat_patches.formats import INPUTS, OUTPUTS
+from compat_patches.formats.minifloats import from_e2m1
 from tests.kernels.calls import packed
 from tests.oracle import random_weight
 
@@ -55,3 +56,10 @@ def test_a_cut_through_a_word_or_into_tiny_groups_is_refused():
         awq.slice(OUTPUTS, 0, 12)
     with pytest.raises(ValueError, match="64 inputs do not fit group_size=32"):
         awq.slice(INPUTS, 16, 80)
+
+
+def test_every_pair_of_fp4_codes_by_arithmetic():
+    pairs = torch.arange(256, dtype=torch.uint8)[None]
+    values = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
+    expected = [values[code] for byte in range(256) for code in (byte % 16, byte // 16)]
+    assert from_e2m1(pairs, torch.float32).tolist() == [expected]

@@ -16,6 +16,8 @@ CASES = {
     "auto-round-mixed": (writers.auto_round(eight_bits="v_proj"), "llama", 1),
     "hqq": (writers.hqq(), "llama", 2),
     "hqq-axis-0": (writers.hqq(axis=0), "llama", 0),
+    "fp8": (writers.fp8((64, 64)), "llama", 2),
+    "nvfp4-mixtral": (writers.modelopt_nvfp4(), "mixtral", 1),
     "mixtral-with-experts-of-8-bits": (writers.compressed_tensors(eight_bits="1.w1"), "mixtral", 1),
 }
 

@@ -39,7 +39,8 @@ class Checkpoint(NamedTuple):
         written = saved.tensors()
         assert written.keys() == self.tensors().keys()
         for key, tensor in self.tensors().items():
-            written[key] = written[key].to(tensor.dtype) if "norm" in key else written[key]  # some are kept in float32
+            if written[key].dtype is torch.float32 and "scale" not in key:  # families keep some parameters so
+                written[key] = written[key].to(tensor.dtype)
             assert (written[key].dtype, written[key].shape) == (tensor.dtype, tensor.shape), key
             assert torch.equal(bytes_of(written[key]), bytes_of(tensor)), key
         saved.check()

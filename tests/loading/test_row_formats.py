@@ -98,7 +98,7 @@ def test_copies_casts_and_offloading_keep_the_weights(writer, tmp_path):
         checkpoint.check(other)
     checkpoint.check_saving(other, tmp_path / "offloaded")
     stored = {name: tensor.clone() for name, tensor in model.get_submodule(LAYER).state_dict().items()}
-    layer = torch.nn.Module.half(torch.nn.Module.bfloat16(model)).get_submodule(LAYER)
+    layer = model.float().bfloat16().half().get_submodule(LAYER)
     assert all(tensor.tolist() == stored[name].tolist() for name, tensor in layer.state_dict().items())
     assert layer.weight.dtype is torch.float16
 
@@ -137,6 +137,7 @@ def nan_in(scales):
         (fp8(weight_block_size=[16, 16]), {}, r"weight_scale_inv has shape \(2, 4\).*each 16 by 16"),
         (fp8(), {"weight": lambda codes: codes.to(torch.float8_e5m2)}, r"up_proj, weight is torch\.float8_e5m2"),
         (fp8(), {"weight_scale_inv": None}, r"up_proj\.weight_scale_inv is missing"),
+        (fp8(), {"weight": None}, r"no place for .*up_proj\.weight_scale_inv"),
         (fp8(), {"weight_scale_inv": torch.zeros_like}, r"up_proj\.weight_scale_inv .* all zeros"),
         (fp8(), {"weight_zero_point": lambda _: torch.ones(1)}, "weight_zero_point"),
         (modelopt_nvfp4(), {"pre_quant_scale": lambda _: torch.ones(64)}, "does not: pre_quant_scale"),

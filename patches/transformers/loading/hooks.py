@@ -10,6 +10,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from torch import nn
 from transformers.quantizers import auto, base
 
 from compat_patches.editor import Editor, Function
@@ -28,6 +29,8 @@ def install(module: ModuleType, editor: Editor) -> None:
     editor.wrap("PreTrainedModel.from_pretrained", _choosing_a_route, ("cls", "pretrained_model_name_or_path"))
     editor.wrap("PreTrainedModel._load_pretrained_model", _watching_weights)
     editor.wrap("PreTrainedModel.save_pretrained", saving_safely, ("self", "save_directory"))
+    for cast in ("half", "float"):
+        editor.wrap(f"PreTrainedModel.{cast}", _casting_our_layers, ("self",))
     editor.wrap("_add_variant", _naming_the_weights, ("weights_name",))
 
     editor.of(base).wrap("HfQuantizer.preprocess_model", _watching_quantizer, ("self", "model"))
@@ -65,6 +68,16 @@ def _watching_quantizer(original: Function) -> Function:
         return original(self, model, *args, **kwargs)
 
     return preprocess_model
+
+
+def _casting_our_layers(original: Function) -> Function:
+    """transformers refuses for any quantized model, but not for one that it would have made dense, such as FP8."""
+
+    def cast(self: Any, *args: Any) -> Any:
+        is_ours = isinstance(getattr(self, "hf_quantizer", None), PackedQuantizer)
+        return (getattr(nn.Module, original.__name__) if is_ours else original)(self, *args)
+
+    return cast
 
 
 def _naming_the_weights(original: Function) -> Function:

@@ -55,14 +55,23 @@ def make_skeleton(model: Any, checkpoint: Checkpoint, scheme: Scheme, options: M
     unjudged = {key: name for key, name in names.items() if key.rpartition(".")[0] not in faults} if faults else names
     copied = {f"{head.path}.{name}" for head in heads for name in head.tensors}
     of_fit = list(faults_of_fit(model, checkpoint, unjudged, bool(options.get("ignore_mismatched_sizes")), copied))
-    unplaced = of_fit and {names[key] for key in packed_keys(checkpoint, unjudged)} - model.state_dict().keys()
-    lacks_places = bool(unplaced) or any(isinstance(fault, NoPlace) for fault in faults.values())
+    lacks_places = bool(of_fit and _unplaced(model, checkpoint, unjudged)) or any(
+        isinstance(fault, NoPlace) for fault in faults.values()
+    )
     as_stored = [str(fault).replace(CODES, "weight") for fault in (*faults.values(), *of_fit)]
     return Skeleton(names, layers, as_stored, lacks_places)
 
 
 def has_packed_experts(checkpoint: Checkpoint) -> bool:
     return any(map(_IN_AN_EXPERT.search, checkpoint.packed_layers))
+
+
+def _unplaced(model: Any, checkpoint: Checkpoint, names: Mapping[str, str]) -> list[str]:
+    """Scales whose weight is missing from the checkpoint do not count. No loader could do anything with those."""
+    held = model.state_dict().keys()
+    keys, gaps = [key for key in packed_keys(checkpoint, names) if names[key] not in held], held - names.values()
+    has_codes = (key.rpartition(".")[0] in checkpoint.packed_layers for key in keys)
+    return [key for key, has in zip(keys, has_codes) if has or f"{names[key].rpartition('.')[0]}.weight" not in gaps]
 
 
 def _note_stacks(model: Any, checkpoint: Checkpoint, layers: list[PackedLayer]) -> None:

@@ -42,7 +42,7 @@ def leaving_out(layers: Sequence[PackedLayer], checkpoint: Checkpoint, call: ins
     # `save_pretrained` reverses only the renamings that the load was seen to use. Show it one key of each kind.
     steps = call.arguments["load_config"].weight_mapping or []
     if steps and hasattr(steps[0], "was_used"):
-        kinds = {re.sub(r"\d+", "", layer.key): f"{layer.key}.{next(iter(layer.tensors))}" for layer in layers}
+        kinds = {re.sub(r"\.\d+\b", "", layer.key): f"{layer.key}.{next(iter(layer.tensors))}" for layer in layers}
         list(map(_renaming_by(steps), kinds.values()))
         call.arguments["model"]._weight_conversions = [step for step in steps if step.was_used()]
 
