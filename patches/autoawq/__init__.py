@@ -28,7 +28,11 @@ PATCHES = (
         symptom="Without a GPU, loading asks for IPEX, and quantizing finishes with a model that writes nonsense.",
         cause="The loader insists on IPEX, and the scale search multiplies its own backup." + CHANGES_OUTPUT,
         upstream=f"{_SOURCE}/quantize/quantizer.py",
-        fixes={_QUANTIZER: "cpu:back_up_by_copy", _MODEL: "cpu:load_without_ipex"},
+        fixes={
+            _QUANTIZER: "cpu:back_up_by_copy",
+            _MODEL: "cpu:load_without_ipex",
+            "awq.modules.linear.gemm": "cpu:multiply_without_a_gpu",
+        },
         probe=".probes.awq_scripts:cpu",
         errors=("Please install intel_extension_for_pytorch", "AutoAWQ corrupts the weights unless"),
     ),

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from compat_patches.editor import Editor, Function, unpatched
+from compat_patches.layers.binding import packed_forward
 
 from .._shared.scoped import substituted
+from .fast_kernel import weight_of_layer
 
 
 def back_up_by_copy(module: ModuleType, editor: Editor) -> None:
@@ -40,6 +42,19 @@ def load_without_ipex(module: ModuleType, editor: Editor) -> None:
         return from_quantized
 
     editor.wrap("BaseAWQForCausalLM.from_quantized", loader)
+
+
+def multiply_without_a_gpu(module: ModuleType, editor: Editor) -> None:
+    """AutoAWQ has no kernel here. `autoawq.fast-kernel` gives it ours, unless upstream's kernels are asked for."""
+
+    def on_the_cpu(original: Function) -> Function:
+        def forward(self: Any, x: torch.Tensor) -> Any:
+            return packed_forward(self, x, weight_of_layer) if self.qweight.is_cpu else original(self, x)
+
+        return forward
+
+    if editor.kernels == "upstream":
+        editor.wrap("WQLinear_GEMM.forward", on_the_cpu, ("self", "x"))
 
 
 def refuse_without_backup(module: ModuleType, editor: Editor) -> None:

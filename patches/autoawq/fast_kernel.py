@@ -24,12 +24,7 @@ def replace_layer(module: ModuleType, editor: Editor) -> None:
     extension_keeps = left_to_extension(editor, getattr(module, "awq_ext", None) is not None)
 
     def packed_weight(self: Any) -> PackedWeight | None:
-        qweight = get_buffer(self, "qweight")
-        if extension_keeps(qweight):
-            return None
-        layout = AwqLayout(self.w_bit, self.in_features, self.out_features, self.group_size)
-        tensors = {"qweight": qweight, "scales": get_buffer(self, "scales"), "zeros": get_buffer(self, "qzeros")}
-        return PackedWeight(layout, tensors, self.bias)
+        return None if extension_keeps(get_buffer(self, "qweight")) else weight_of_layer(self)
 
     def layer_forward(original: Function) -> Function:
         def forward(self: Any, x: Tensor) -> Any:
@@ -65,6 +60,12 @@ def replace_launchers(module: ModuleType, editor: Editor) -> None:
 
     editor.wrap("awq_gemm_triton", lambda _: gemm, ("input", "qweight", "scales", "qzeros"))
     editor.wrap("awq_dequantize_triton", lambda _: dequantize, ("qweight", "scales", "zeros"))
+
+
+def weight_of_layer(layer: Any) -> PackedWeight:
+    layout = AwqLayout(layer.w_bit, layer.in_features, layer.out_features, layer.group_size)
+    tensors = {field: get_buffer(layer, name) for field, name in layout.tensor_names.items()}
+    return PackedWeight(layout, tensors, layer.bias)
 
 
 def _weight_of(qweight: Tensor, scales: Tensor, qzeros: Tensor, bias: Tensor | None = None) -> PackedWeight:

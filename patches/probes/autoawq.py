@@ -54,7 +54,7 @@ def fast_kernel() -> None:
     """On a GPU upstream misreads the last token of each sequence. On the CPU it does not run."""
     device = best_device()
     if device != "cpu" and getattr(upstream("awq.modules.linear.gemm"), "awq_ext", None) is not None:
-        raise CannotCheck("awq_ext serves these layers here")
+        raise CannotCheck("without the patch, awq_ext serves these layers here")
     (layer, dense), hidden = _gemm_layer(), torch.randn(3, 5, K).half()
     out = layer.to(device)(hidden.to(device)[:, -1:])
     assert_close(out, hidden[:, -1:].float() @ dense.T, "the product for an input that is not contiguous")

@@ -8,6 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from compat_patches.engine.settings import active
+from compat_patches.layers.linear import QuantizedLinear
 from compat_patches.patches.probes.tiny import logit_error, logits, tiny_model
 from compat_patches.patches.transformers.loading import attempt, route, upstream
 from tests.writers import gptq
@@ -77,6 +78,14 @@ def test_whose_loader_goes_first(kernels, asked, accelerator, is_ours, checkpoin
     with pytest.raises(torch.cuda.OutOfMemoryError):
         route.route(load, checkpoint.folder, {"quantization_config": asked and {"quant_method": method, **asked}})
     assert attempts == [is_ours]
+
+
+def test_upstreams_own_layers_on_request(checkpoint, method, patches):
+    if reason := upstream.missing_requirement(method):
+        pytest.skip(f"transformers' loader cannot run here: {reason}")
+    assert isinstance(checkpoint.check().model.layers[0].mlp.up_proj, QuantizedLinear)
+    patches(COMPAT_PATCHES_KERNELS="upstream")
+    assert not isinstance(checkpoint.check().model.layers[0].mlp.up_proj, QuantizedLinear)
 
 
 @pytest.mark.parametrize("names", [["qweight"], ["qweight", "qzeros", "scales"], ["B", "s"]])

@@ -1,10 +1,12 @@
 """autoawq.fast-kernel, through AutoAWQ's own layer, autograd function and launchers."""
 
+import copy
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from compat_patches.patches._shared import kernel_choice
 from tests.oracle import TOLERANCE, assert_product, relative_error
 
 from .layers import awq_layer
@@ -101,12 +103,20 @@ def test_reads_what_upstreams_packer_wrote_and_leaves_it_unchanged(device):
 
 
 @pytest.mark.gpu
-def test_a_compiled_extension_keeps_its_job_unless_told_otherwise(patches, monkeypatch):
+def test_a_compiled_extension_runs_if_it_is_asked_for_or_ours_cannot(patches, monkeypatch):
     layer, weight = awq_layer(128, 128, device="cuda")
     x = torch.randn(1, 2, 128, device="cuda").half()
     extension = SimpleNamespace(gemm_forward_cuda=lambda x, *rest: torch.full_like(x, 7))
     monkeypatch.setattr(upstream("awq.modules.linear.gemm"), "awq_ext", extension)
-    patches(COMPAT_PATCHES_KERNELS="triton")
-    assert_product(layer(x), x, weight)
-    patches(COMPAT_PATCHES_KERNELS="auto")
+    patches(COMPAT_PATCHES_KERNELS="upstream")
     assert (layer(x) == 7).all()
+    patches(COMPAT_PATCHES_KERNELS="auto")
+    assert_product(layer(x), x, weight)
+    monkeypatch.setattr(kernel_choice, "has_fast_kernels", lambda device: False)
+    assert (copy.deepcopy(layer)(x) == 7).all()
+
+
+def test_with_upstreams_kernels_a_layer_is_still_right(patches, device):
+    patches(COMPAT_PATCHES_KERNELS="upstream")
+    assert not hasattr(type(awq_layer(128, 128)[0]), "packed_weight")
+    last_token_of_a_batch(device)

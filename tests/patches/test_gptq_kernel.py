@@ -88,6 +88,7 @@ def test_a_layer_that_exllama_has_rewritten_stays_with_it(patches):
     layer, weight = gptq_layer(256, 256, 64, back_end="exllama", act_order=True, symmetric=True, device="cuda")
     packed = layer.qweight.clone()
     model = torch.nn.Sequential(layer)
+    patches(COMPAT_PATCHES_KERNELS="upstream")
     upstream("auto_gptq.modeling._utils").autogptq_post_init(model, use_act_order=True)
     assert not torch.equal(layer.qweight, packed)
     patches(COMPAT_PATCHES_KERNELS="triton")

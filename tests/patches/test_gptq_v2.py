@@ -54,10 +54,11 @@ def test_misread_without_the_patch_and_right_with_it(load, patches, device, tmp_
     if load is through_transformers and missing_requirement("gptq"):
         pytest.skip("transformers cannot load through auto-gptq here, so our loader serves")
     want = write_checkpoint(tmp_path, checkpoint_format="gptq_v2")
-    patches(COMPAT_PATCHES_DISABLE="auto-gptq.v2-checkpoints")
+    kernels = "upstream" if load is through_transformers else "auto"
+    patches(COMPAT_PATCHES_DISABLE="auto-gptq.v2-checkpoints", COMPAT_PATCHES_KERNELS=kernels)
     assert error_of(load(tmp_path, device)[0], want, device) > 0.1
     for others_off in ("auto-gptq.fast-kernel", ""):
-        patches(COMPAT_PATCHES_DISABLE=others_off)
+        patches(COMPAT_PATCHES_DISABLE=others_off, COMPAT_PATCHES_KERNELS=kernels)
         assert error_of(load(tmp_path, device)[0], want, device) < 5e-3
 
 
