@@ -23,7 +23,7 @@ def _for_transformers_4_and_5(original: Function) -> Function:
         tensors = _without_tied_head(self.model)
         require_other_folder(self.model, save_dir)  # the checks inside see only the staging folder
         with replacing_model(save_dir) as staged:
-            with substituted(self.model, state_dict=lambda: tensors):
+            with substituted(self.model, state_dict=lambda **_: tensors):
                 original(self, str(staged), *args, **kwargs)
             if (staged / "config.json").exists():  # on transformers 5, only rank 0 writes it
                 with editing_config(staged) as settings:
