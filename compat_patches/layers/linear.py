@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..formats import Layout, PackedWeight
 from ..formats.fingerprint import fingerprint, notes_on
 from ..formats.sorted_gptq import in_current_order
-from ..formats.storage import Storage
+from ..formats.storage import CODES, Storage
 from ..old_layers import migrated
 from .binding import BINDING, note_reload, packed_forward
 from .embedding import PackedLookUp
@@ -120,6 +120,8 @@ class PackedModule(nn.Module):
             setattr(self, name, nn.Parameter(tensor.lend() if hasattr(tensor, "lend") else tensor, requires_grad=False))
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if CODES in self._own_tensors() and getattr(state_dict.get(f"{prefix}weight"), "itemsize", 0) == 1:
+            state_dict[prefix + CODES] = state_dict.pop(f"{prefix}weight")  # as the checkpoint calls it
         self.storage.check(
             {name: state_dict[prefix + name] for name in self.record_names if prefix + name in state_dict}
         )

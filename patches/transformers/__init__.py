@@ -146,7 +146,7 @@ PATCHES = (
         upstream="https://github.com/huggingface/transformers/blob/v4.46.3/src/transformers/models/mixtral/modeling_mixtral.py",
         fixes={
             "transformers.models.*.modeling_*": "moe.grouped:patch_model_family",
-            "transformers.integrations.moe": "moe.grouped:enable_for_our_experts",
+            "transformers.modeling_utils": "moe.grouped:enable_for_our_experts",
         },
         probe=".probes.loading:grouped_experts",
     ),

@@ -16,7 +16,7 @@ from huggingface_hub.utils import _http
 import compat_patches
 from compat_patches.patches.probes.tiny import logits, tiny_model
 from compat_patches.patches.transformers.loading.inspection import inspect_model
-from tests.writers import compressed_tensors, gptq
+from tests.writers import compressed_tensors, gptq, modelopt_nvfp4
 
 from .checkpoints import Checkpoint, make, make_with
 
@@ -107,6 +107,19 @@ def settings_and_weights_under_other_names(hub, folder):
         assert _faults(_publish(hub, checkpoint)) == []
         for kind in CLASSES:
             checkpoint.check(kind.from_pretrained(_publish(hub, checkpoint, kind.__name__).folder))
+
+
+def modelopts_settings_in_their_own_file_and_gguf(hub, folder):
+    checkpoint = make_with(modelopt_nvfp4(), folder / "nvfp4", num_hidden_layers=1)
+    with checkpoint.editing_config() as config:
+        del config["quantization_config"]
+    (checkpoint.folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
+    published = _publish(hub, checkpoint)
+    assert inspect_model(published.folder, None, False).layers[0]["type"] == "nvfp4" and not _faults(published)
+    published.check()
+    (folder / "gguf").mkdir()
+    (folder / "gguf/model.gguf").write_bytes(b"GGUF")
+    assert not _faults(_publish(hub, Checkpoint(folder / "gguf", None)))
 
 
 def bad_settings_are_refused_before_any_weights_are_downloaded(hub, folder):

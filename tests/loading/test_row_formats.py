@@ -103,6 +103,17 @@ def test_copies_casts_and_offloading_keep_the_weights(writer, tmp_path):
     assert layer.weight.dtype is torch.float16
 
 
+def test_the_files_tensors_load_in_place_and_a_compiled_model_agrees(tmp_path):
+    checkpoint = make_with(mixture(fp8(), modelopt_nvfp4(), "mlp"), tmp_path, num_hidden_layers=1)
+    model = checkpoint.load()
+    model.get_submodule(LAYER).weight_codes.zero_()
+    model.load_state_dict(checkpoint.tensors())
+    checkpoint.check(model)
+    for layer in (model.get_submodule(LAYER), model.model.layers[0].self_attn.q_proj):
+        x = torch.randn(3, 64).to(model.device, model.dtype)
+        torch.testing.assert_close(torch.compile(layer, fullgraph=True, backend="aot_eager")(x), layer(x))
+
+
 def test_the_scales_of_the_kv_cache_are_kept_until_the_model_is_dense(tmp_path):
     checkpoint = make_with(fp8(), tmp_path / "model", ignore="k_proj")
     with checkpoint.editing_tensors() as tensors:

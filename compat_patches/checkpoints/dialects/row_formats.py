@@ -42,7 +42,8 @@ def row_storage(
             for rows, inputs in (*blocks, _PER_CHANNEL, _PER_TENSOR)
         ]
     else:
-        raise ValueError(f"{codes_name} is {codes.dtype}, and the only 8-bit types that are read are {E4M3} and int8")
+        error = NoPlace if "float4" in str(codes.dtype) else ValueError  # transformers reads that, and misreads e5m2
+        raise error(f"{codes_name} is {codes.dtype}, and the only 8-bit types that are read are {E4M3} and int8")
     layout = next((each for each in layouts if scales is not None and _fits(each, scales)), layouts[0])
     return RowStorage(layout, tuple(names), () if scales is None else tuple(scales.shape))
 

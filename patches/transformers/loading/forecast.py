@@ -88,6 +88,8 @@ def obstacle_in_family(model: Any) -> str | None:
         return "it has an encoder and a decoder"
     if not getattr(config, "num_attention_heads", None):
         return "it has no attention"
+    if not getattr(model, "_supports_default_dynamic_cache", lambda: True)():
+        return "its cache is of a class of its own"
     modules = dict(modules_outside_experts(model))
     if any(map(has_packed_experts, modules.values())):
         if model.dtype not in (torch.float16, torch.bfloat16):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 import warnings
 from collections import Counter
 from collections.abc import Iterator
@@ -12,7 +11,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import transformers
 from transformers.quantizers.auto import AutoHfQuantizer
 
 from compat_patches.checkpoints.build import PackedLayer
@@ -23,11 +21,12 @@ from compat_patches.checkpoints.files import Checkpoint, open_checkpoint
 from compat_patches.checkpoints.limits import faults_of_counts
 from compat_patches.checkpoints.patterns import faults_of_patterns
 from compat_patches.checkpoints.settings import declared_in, method_of
-from compat_patches.checkpoints.source import ADAPTER_CONFIG, CONFIG, Source, Unreachable
+from compat_patches.checkpoints.source import CONFIG, Source
 from compat_patches.formats import RowLayout
 from compat_patches.passes.memory import free_bytes
 
-from ..._shared.hub import HubSource, base_model, require_base_in_reach, source_for
+from ..._shared.hub import base_model, require_base_in_reach, source_for
+from .described import config_of, empty_model, gguf_files, require_config
 from .forecast import kernel_of_bitsandbytes, kernels_of, memory_of, obstacle_in_layers, speed_of_generate, why_off
 from .found import Found, NotOurs, find_packed
 from .headers import NoHeader, read_header_only
@@ -69,15 +68,15 @@ def inspect_model(name: str, revision: str | None, trust_remote_code: bool) -> I
     try:
         with _quiet():
             source = source_for(name, {"revision": revision, "trust_remote_code": trust_remote_code})
-            if files := _gguf_files(source):
+            if files := gguf_files(source):
                 result.format, result.loader = "GGUF", _UPSTREAM
                 result.loader_reason = f"it reads such a file, given `gguf_file={files[0]!r}`"
                 result.unchecked.append("the file, which is for transformers and the package gguf to judge")
                 return result
-            _require_config(source)
+            require_config(source)
             base = base_model(source)
             require_base_in_reach(name, base.name)
-            _require_config(base)
+            require_config(base)
             refuse(*faults_of_counts(base.read_json(CONFIG)))
             _inspect(base, result)
     except Exception as error:  # a load would stop at it too
@@ -96,28 +95,6 @@ def _quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(logging.NOTSET)
-
-
-def _gguf_files(source: Source) -> list[str]:
-    """The file that is named, or those of a model that has no other weights."""
-    if str(source.name).lower().endswith(".gguf") and os.path.isfile(str(source.name)):
-        return [os.path.basename(str(source.name))]
-    try:
-        files = source.list_files()
-    except Unreachable:
-        source.failure = None  # so that the next step says what it could not fetch
-        return []
-    has_others = any(file.endswith((".safetensors", ".bin")) for file in files)
-    return [] if has_others else sorted(file for file in files if file.lower().endswith(".gguf"))
-
-
-def _require_config(source: Source) -> None:
-    try:
-        config = source.find(CONFIG) or source.find(ADAPTER_CONFIG)
-    except Unreachable as error:
-        raise OSError(f"{source.name} is not a folder. {error}") from None
-    if config is None:
-        raise OSError(f"{source.name} has no config.json.")
 
 
 def _inspect(source: Source, result: Inspection) -> None:
@@ -155,15 +132,15 @@ def _inspect_for_upstream(source: Source, checkpoint: Checkpoint, reason: str, r
     is_known = getattr(AutoHfQuantizer, "supports_quant_method", lambda settings: True)
     if settings and is_known(settings):
         result.unchecked.append("whether the tensors fit the model, which is for transformers' loader to say")
-        quantizer: Any = AutoHfQuantizer.from_config(_config(source).quantization_config, pre_quantized=True)
+        quantizer: Any = AutoHfQuantizer.from_config(config_of(source).quantization_config, pre_quantized=True)
         quantizer.validate_environment(device_map=None, torch_dtype=None, dtype=None, weights_only=True)
         if method == "bitsandbytes" and not why_off("bitsandbytes.fast-kernel"):
             result.kernels, result.memory_bytes = [kernel_of_bitsandbytes()], result.weight_bytes
-            _add_speed(result, _empty_model(source), None)
+            _add_speed(result, empty_model(source), None)
         else:
             _leave_to_upstreams_layers(result, is_expanded=method != "bitsandbytes")
     else:
-        model = _empty_model(source)
+        model = empty_model(source)
         names, held = names_in_model(model, checkpoint.tensors, {}), model.state_dict()
         unexpected = [key for key, name in names.items() if name not in held]
         load = Load(model, unfilled(model, set(names.values())), unexpected, method, has_quantizer=False)
@@ -198,7 +175,7 @@ def _inspect_packed(found: Found, result: Inspection) -> None:
         result.unchecked.append(f"whether the tensors fit the model, since {unsupported}")
         return
 
-    model = _empty_model(found.source)
+    model = empty_model(found.source)
     names, layers, faults, lacks_places = make_skeleton(model, checkpoint, scheme, {})
     if lacks_places and may_fall_back:
         _inspect_for_upstream(found.source, checkpoint, f"for ours {faults[0]}", result)
@@ -249,26 +226,6 @@ def _kind(layer: PackedLayer, act_order: bool) -> tuple[tuple[str, Any], ...]:
     if not isinstance(layout, RowLayout):
         return kind
     return *kind, ("type", layout.name), ("block_rows", getattr(layout, "block_rows", 1) or -1)
-
-
-def _config(source: Source) -> Any:
-    options = {"trust_remote_code": source.options["trust_remote_code"]}
-    if isinstance(source, HubSource):
-        options.update(revision=source.revision, local_files_only=source.is_offline or bool(source.failure))
-    return transformers.AutoConfig.from_pretrained(str(source.name), **options)
-
-
-def _empty_model(source: Source) -> Any:
-    """Of the class that saved the checkpoint, and of its dtype."""
-    config = _config(source)
-    own_classes = [name for name in getattr(config, "auto_map", {}) if name.startswith("AutoModel")]
-    saved_by: Any = getattr(transformers, next(iter(config.architectures or ()), ""), None)
-    dtype = getattr(config, "dtype", None) or getattr(config, "torch_dtype", None) or torch.float16
-    with torch.device("meta"):
-        if saved_by is not None and isinstance(config, saved_by.config_class):
-            return saved_by._from_config(config, torch_dtype=dtype)
-        auto_class = getattr(transformers, max(own_classes, key=len, default="AutoModelForCausalLM"))
-        return auto_class.from_config(config, torch_dtype=dtype, trust_remote_code=source.options["trust_remote_code"])
 
 
 def _gpu(index: int) -> dict[str, Any]:

@@ -106,7 +106,7 @@ def faults_of_route(found: Found, reason: str) -> Iterator[str]:
         yield f"{obstacle}. transformers' own loader cannot read it either: {reason}"
     elif not found.checkpoint.packed_layers:
         yield f"the config contradicts the tensors: it says {scheme.title}, and none is packed"
-    elif requested and method_of(requested) != scheme.method:
+    elif requested and {method_of(requested), scheme.method} not in ({scheme.method}, {"fp8", "mxfp8"}):  # one class
         yield f"it is quantized with {scheme.method}, but quantization_config is for {method_of(requested)}"
 
 

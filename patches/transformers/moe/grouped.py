@@ -24,7 +24,7 @@ _CHOICES = (("topk_indices", "topk_weights"), ("topk_ids", "topk_weight"))
 
 
 def enable_for_our_experts(module: ModuleType, editor: Editor) -> None:
-    """On transformers 5, every quantized block of experts is an `Experts` of ours."""
+    """On transformers 5, every quantized block of experts is an `Experts` of ours. On 4, those that it stacks are."""
     _offer_kernels(editor)
     editor.of(experts).add("Experts.use_grouped_kernel", True)
 

@@ -1,0 +1,28 @@
+"""What `check` says of a family's `generate` is what a call then does."""
+
+import pytest
+
+from compat_patches.patches.transformers.loading.forecast import obstacle_in_family
+from compat_patches.patches.transformers.loading.inspection import inspect_model
+from tests.conftest import GPUS
+from tests.loading.test_stacks import CASES, make_stacked
+
+from .runs import STEPS, check_eager, check_fast, load
+
+
+def assert_forecast(model, is_fast):
+    assert (obstacle_in_family(model) is None) == is_fast
+    assert inspect_model(model.name_or_path, None, False).generate.startswith("fast") == bool(is_fast and GPUS)
+
+
+def test_gpt_oss_from_its_own_files_is_fast(tmp_path):
+    model = make_stacked(tmp_path, *CASES["gpt-oss"]).load()
+    assert_forecast(model, is_fast=True)
+    check_fast(model if GPUS else model._apply(lambda tensor: tensor.clone()), steps=STEPS if GPUS else 2)
+
+
+@pytest.mark.parametrize(("family", "settings"), [("mamba", {}), ("falcon", {"alibi": True})])
+def test_a_family_that_runs_eagerly(family, settings, tmp_path):
+    model = load(tmp_path, family, **settings)
+    assert_forecast(model, is_fast=False)
+    check_eager(model, "generate ran eagerly", steps=3)
