@@ -5,6 +5,7 @@ _LAYERS_SOURCE = "https://github.com/bitsandbytes-foundation/bitsandbytes/blob/m
 _TRANSFORMERS = "https://github.com/huggingface/transformers/blob/main/src/transformers"
 _QUANTIZERS = ("transformers.quantizers.quantizer_bnb_4bit", "transformers.quantizers.quantizer_bnb_8bit")
 _LOADER, _MODEL = "transformers.core_model_loading", "transformers.modeling_utils"
+_MISMATCH = "You set `ignore_mismatched_sizes` to `False`"
 _FOR_SEPARATE_EXPERTS = {
     "transformers.conversion_mapping": ".transformers.moe.unfuse:keep_separate",
     _MODEL: "separate:stack_when_dequantized",
@@ -34,6 +35,9 @@ PATCHES = (
             **_FOR_SEPARATE_EXPERTS,
         },
         probe=".probes.bitsandbytes:moe_checkpoints",
+        errors=(_MISMATCH,),
+        clues=("bitsandbytes", "bnb", "absmax"),
+        caveats=((_MISMATCH, "That holds if the report's mismatches are in experts or routers."),),
     ),
     Patch(
         id="bitsandbytes.saving",

@@ -87,8 +87,8 @@ def load(folder: Path, dtype: torch.dtype = torch.float16, **options: Any) -> An
 
 def _require_bitsandbytes() -> None:
     upstream("bitsandbytes")
-    if best_device() == "cpu" and int(transformers.__version__.split(".")[0]) < 5:
-        raise CannotCheck("needs a GPU, or transformers 5")
+    if best_device() == "cpu" and transformers.__version__ < "4.57":
+        raise CannotCheck("needs a GPU, or transformers 4.57")
 
 
 def _dense_folder(family: str) -> Path:
