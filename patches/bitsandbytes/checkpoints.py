@@ -21,7 +21,7 @@ from ..transformers.moe.unfuse import upstream_conversions
 from .separate import is_bitsandbytes, is_quantized, quantizer_in, separate_experts, without_prefix, wrap_preparation
 
 _MARK_OF_A_PACKED_LAYER = re.compile(r"\.(weight\.quant_state\.bitsandbytes__\w+|SCB)$")
-_IN_AN_EXPERT = re.compile(r"\.\d+\.\w+$")
+_IN_THE_FIRST_EXPERT = re.compile(r"\.0\.\w+$")
 _STATE = (
     *("absmax", "quant_map", "nested_absmax", "nested_quant_map"),
     *("quant_state.bitsandbytes__nf4", "quant_state.bitsandbytes__fp4"),
@@ -34,8 +34,7 @@ def follow_the_checkpoint(module: ModuleType, editor: Editor) -> None:
             keys = _keys_in(kwargs.get("checkpoint_files")) if self.pre_quantized else []
             if not keys:
                 return original(self, model, device_map, **kwargs)
-            packed, _ = _layers_in(model, keys)
-            blocks = {_IN_AN_EXPERT.sub("", path) for path in packed}
+            blocks = _blocks_of(model, _layers_in(model, keys)[0])
             separate_experts(model, lambda path: without_prefix(model, path) in blocks)
 
             packed, dense = _layers_in(model, keys)  # again, since a block may now have the checkpoint's name
@@ -45,7 +44,7 @@ def follow_the_checkpoint(module: ModuleType, editor: Editor) -> None:
                     layer.__class__ = nn.Linear  # transformers 5 passes over a subclass, such as Falcon's
             result = original(self, model, device_map, **kwargs)
             for path, layer in layers.items():
-                if without_prefix(model, path) in dense:
+                if without_prefix(model, path) in dense or not is_plain_linear(layer):  # as a router is not
                     model.set_submodule(path, layer)
             return result
 
@@ -72,6 +71,15 @@ def _layers_in(model: Any, keys: list[str]) -> tuple[set[str], set[str]]:
     layers = [key.removesuffix(".weight") for key in sorted(keys) if key.endswith(".weight")]
     paths = {layer: path_of(layer) for layer in layers}
     return {paths[each] for each in layers if each in packed}, {paths[each] for each in layers if each not in packed}
+
+
+def _blocks_of(model: Any, layers: set[str]) -> set[str]:
+    """The fused modules that these layers are experts of. On 5.0, only stacking renames Mixtral's block."""
+    from ..transformers.loading.v5 import merged_names  # which cannot be imported before transformers is
+
+    firsts = [layer for layer in layers if _IN_THE_FIRST_EXPERT.search(layer)]
+    stacks = merged_names(model, [f"{layer}.weight" for layer in firsts])
+    return {*(_IN_THE_FIRST_EXPERT.sub("", layer) for layer in firsts), *(name.rpartition(".")[0] for name in stacks)}
 
 
 def _packed_layers(keys: Iterable[str]) -> set[str]:

@@ -86,17 +86,9 @@ def split_stacks(module: ModuleType, editor: Editor) -> None:
 def _with_separate_experts(
     loader: ModuleType, model: Any, tensors: dict[str, Any], steps: list[Any], fused: dict[str, Any]
 ) -> dict[str, Any]:
-    paths = {without_prefix(model, name): path for path, each in separated(model) for name in (path, each.fused_path)}
-    renamings = [step for step in steps if not hasattr(step, "operations")]
-    converters = [step for step in steps if hasattr(step, "operations")]
-    by_pattern = {pattern: step for step in converters for pattern in step.source_patterns}
-    sources: dict[str, dict[str, list[_Source]]] = defaultdict(lambda: defaultdict(list))  # by path, then by stack
+    """The checkpoint's tensors, with a lazy one for each expert's projection in place of the stacks."""
     tensors = dict(tensors)
-    for key in sorted(tensors, key=loader.dot_natural_key):
-        name, pattern = loader.rename_source_key(key, renamings, converters)
-        owner, _, stack = without_prefix(model, name).rpartition(".")
-        if owner in paths and stack in fused[paths[owner]]._parameters:
-            sources[paths[owner]][stack].append(_Source(key, tensors.pop(key), name, by_pattern.get(pattern), pattern))
+    sources = _take_stacks(loader, model, tensors, steps, fused)
 
     @functools.lru_cache(maxsize=1)  # the blocks are read in turn, and each stays on the host
     def read_block(path: str) -> dict[str, tuple[Tensor, Tensor | None]]:
@@ -123,25 +115,44 @@ def _with_separate_experts(
     return tensors
 
 
+def _take_stacks(
+    loader: ModuleType, model: Any, tensors: dict[str, Any], steps: list[Any], fused: dict[str, Any]
+) -> dict[str, dict[str, list[_Source]]]:
+    """Removes them from `tensors`, and gives them by their experts' path and then by parameter."""
+    paths = {without_prefix(model, name): path for path, each in separated(model) for name in (path, each.fused_path)}
+    renamings = [step for step in steps if not hasattr(step, "operations")]
+    converters = [step for step in steps if hasattr(step, "operations")]
+    by_pattern = {pattern: step for step in converters for pattern in step.source_patterns}
+    sources: dict[str, dict[str, list[_Source]]] = defaultdict(lambda: defaultdict(list))
+    for key in sorted(tensors, key=loader.dot_natural_key):
+        name, pattern = loader.rename_source_key(key, renamings, converters)
+        owner, _, stack = without_prefix(model, name).rpartition(".")
+        if owner in paths and stack in fused[paths[owner]]._parameters:
+            sources[paths[owner]][stack].append(_Source(key, tensors.pop(key), name, by_pattern.get(pattern), pattern))
+        elif name.endswith(".gate.weight") and (path := paths.get(f"{owner.removesuffix('.gate')}.experts")):
+            tensors[f"{path.removesuffix('.experts')}.gate.weight"] = tensors.pop(key)  # 5.0 does not follow its block
+    return sources
+
+
 def _projection_names(experts: Any) -> list[str]:
     return [name for name, child in experts[0].named_children() if isinstance(child, nn.Linear)]
 
 
 def _read_stack(model: Any, sources: list[_Source], empty: Tensor) -> Tensor:
     """As the dense model would hold it."""
-    first = sources[0]
-    if first.converter is None:
-        stack: Any = first.tensor[...]
-    else:
-        converter = copy.deepcopy(first.converter)
-        for source in sources:
-            converter.add_tensor(source.name, source.key, source.pattern, functools.partial(_read, source.tensor))
-        dense_model = Overlay(model, get_parameter=lambda _: empty)  # a converter may ask for the shape that it needs
-        (stack,) = converter.convert(first.name, model=dense_model, config=model.config).values()
+    first, converter = sources[0], sources[0].converter
+    tensors: dict[Any, Any] = {source.pattern: [source.tensor[...]] for source in sources}
+    for operation in converter.operations if converter else ():
+        tensors = operation.convert(
+            tensors,
+            source_patterns=converter.source_patterns,
+            target_patterns=converter.target_patterns,
+            full_layer_name=first.name,
+            model=Overlay(model, get_parameter=lambda _: empty),  # it may ask for the shape that is needed
+            config=model.config,
+        )
+    (made,) = tensors.values()
+    stack: Tensor = made[0] if isinstance(made, list) else made
     if stack.shape != empty.shape:
         raise ValueError(f"{first.key} has shape {tuple(stack.shape)}, but the model needs {tuple(empty.shape)}")
-    return stack  # type: ignore[no-any-return]
-
-
-def _read(tensor: Any) -> Any:
-    return tensor[...]
+    return stack
