@@ -18,7 +18,15 @@ from compat_patches.editor import Editor, Function
 from compat_patches.layers.plain_linear import is_plain_linear
 
 from ..transformers.moe.unfuse import upstream_conversions
-from .separate import is_bitsandbytes, is_quantized, quantizer_in, separate_experts, without_prefix, wrap_preparation
+from .separate import (
+    is_bitsandbytes,
+    is_quantized,
+    keeping_dense,
+    quantizer_in,
+    separate_experts,
+    without_prefix,
+    wrap_preparation,
+)
 
 _MARK_OF_A_PACKED_LAYER = re.compile(r"\.(weight\.quant_state\.bitsandbytes__\w+|SCB)$")
 _IN_THE_FIRST_EXPERT = re.compile(r"\.0\.\w+$")
@@ -38,15 +46,16 @@ def follow_the_checkpoint(module: ModuleType, editor: Editor) -> None:
             separate_experts(model, lambda path: without_prefix(model, path) in blocks)
 
             packed, dense = _layers_in(model, keys)  # again, since a block may now have the checkpoint's name
-            layers = {path: layer for path, layer in model.named_modules() if isinstance(layer, nn.Linear)}
-            for path, layer in layers.items():
-                if without_prefix(model, path) in packed and is_plain_linear(layer):
-                    layer.__class__ = nn.Linear  # transformers 5 passes over a subclass, such as Falcon's
-            result = original(self, model, device_map, **kwargs)
-            for path, layer in layers.items():
+            kept = {}
+            for path, layer in model.named_modules():
+                if not isinstance(layer, nn.Linear):
+                    continue
                 if without_prefix(model, path) in dense or not is_plain_linear(layer):  # as a router is not
-                    model.set_submodule(path, layer)
-            return result
+                    kept[path] = layer
+                elif without_prefix(model, path) in packed:
+                    layer.__class__ = nn.Linear  # transformers 5 passes over a subclass, such as Falcon's
+            with keeping_dense(model, kept):
+                return original(self, model, device_map, **kwargs)
 
         return prepare
 

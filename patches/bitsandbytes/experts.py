@@ -21,7 +21,7 @@ from compat_patches.editor import Editor, Function
 
 from .._shared.scoped import Overlay
 from ..transformers.moe.unfuse import projections_of
-from .separate import separate_experts, separated, without_prefix, wrap_preparation
+from .separate import keeping_dense, separate_experts, separated, without_prefix, wrap_preparation
 
 _FUSED = "_fused_experts"  # on the quantizer, until the weights are read: the empty modules that were replaced, by path
 
@@ -29,11 +29,20 @@ _FUSED = "_fused_experts"  # on the quantizer, until the weights are read: the e
 def separate_before_quantizing(module: ModuleType, editor: Editor) -> None:
     def separating(original: Function) -> Function:
         def prepare(self: Any, model: Any, device_map: Any, **kwargs: Any) -> Any:
-            if not self.pre_quantized:
-                before = dict(model.named_modules())
-                separate_experts(model, _is_to_be_quantized(self, model, device_map))
-                vars(self)[_FUSED] = {path: before[each.fused_path] for path, each in separated(model)}
-            return original(self, model, device_map, **kwargs)
+            if self.pre_quantized:
+                return original(self, model, device_map, **kwargs)
+            before, is_wanted = dict(model.named_modules()), _is_to_be_quantized(self, model, device_map)
+            separate_experts(model, is_wanted)
+            vars(self)[_FUSED] = {path: before[each.fused_path] for path, each in separated(model)}
+            skipped = {
+                path: layer
+                for block, experts in separated(model)
+                if not is_wanted(experts.fused_path)
+                for path, layer in experts.named_modules(prefix=block)
+                if isinstance(layer, nn.Linear)
+            }
+            with keeping_dense(model, skipped):
+                return original(self, model, device_map, **kwargs)
 
         return prepare
 
@@ -130,7 +139,9 @@ def _take_stacks(
         if owner in paths and stack in fused[paths[owner]]._parameters:
             sources[paths[owner]][stack].append(_Source(key, tensors.pop(key), name, by_pattern.get(pattern), pattern))
         elif name.endswith(".gate.weight") and (path := paths.get(f"{owner.removesuffix('.gate')}.experts")):
-            tensors[f"{path.removesuffix('.experts')}.gate.weight"] = tensors.pop(key)  # 5.0 does not follow its block
+            router = f"{path.removesuffix('.experts')}.gate.weight"
+            if without_prefix(model, router) != without_prefix(model, name):  # 5.0 does not follow a renamed block
+                tensors[router] = tensors.pop(key)
     return sources
 
 

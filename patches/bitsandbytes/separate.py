@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
+
+from torch import nn
 
 from compat_patches.editor import Editor, Function
 
 from .._shared.export import dequantize_model
-from ..transformers.moe.unfuse import unfuse_experts, upstream_conversions
+from ..transformers.moe.unfuse import fused_paths, unfuse_experts, upstream_conversions
 
 _CLASSES = {"quantizer_bnb_4bit": "Bnb4BitHfQuantizer", "quantizer_bnb_8bit": "Bnb8BitHfQuantizer"}
 
@@ -35,9 +38,14 @@ def is_quantized(layer: object) -> bool:
 
 
 def separate_experts(model: Any, wanted: Callable[[str], bool]) -> None:
-    """Leaves stacked those that the checkpoint mixes with another block's, as ERNIE's does for text and vision."""
+    """All if any is wanted, since transformers stacks every block's by one rule.
+
+    Those stay that the checkpoint mixes with another block's, as ERNIE's does for text and vision.
+    """
+    if not any(map(wanted, fused_paths(model))):
+        return
     mixed = tuple(target for step in upstream_conversions(model) for target in _several_targets(step))
-    unfuse_experts(model, lambda path: not f"{path}.down_proj".endswith(mixed) and wanted(path))
+    unfuse_experts(model, lambda path: not f"{path}.down_proj".endswith(mixed))
     for path, _ in separated(model):  # some families would initialise the stacks from their block
         vars(model.get_submodule(path.rpartition(".")[0]))["_is_hf_initialized"] = True
 
@@ -45,6 +53,14 @@ def separate_experts(model: Any, wanted: Callable[[str], bool]) -> None:
 def separated(model: Any) -> Iterator[tuple[str, Any]]:
     """Each list of experts that took the place of stacks, with its path."""
     return ((path, module) for path, module in model.named_modules() if "fused_path" in vars(module))
+
+
+@contextmanager
+def keeping_dense(model: Any, layers: Mapping[str, nn.Module]) -> Iterator[None]:
+    """Puts these layers back, by path, once the quantizer has replaced the ones that it chooses."""
+    yield
+    for path, layer in layers.items():
+        model.set_submodule(path, layer)
 
 
 def _several_targets(step: Any) -> list[str]:

@@ -99,9 +99,18 @@ def test_device_map_auto_plans_for_quantized_experts(tmp_path):
 
 
 def test_skipped_experts_stay_stacked(tmp_path):
-    model = quantized(saved(tmp_path, "qwen3_moe"), {**NF4, "llm_int8_skip_modules": ["lm_head", "0.mlp.experts"]})
+    model = quantized(saved(tmp_path, "mixtral"), {**NF4, "llm_int8_skip_modules": ["lm_head", "experts"]})
+    assert not experts_of(model) and model.model.layers[0].mlp.experts.down_proj.dim() == 3
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_one_skipped_block_keeps_its_weights(family, tmp_path):
+    source = saved(tmp_path / "dense", family)
+    model = quantized(source, {**NF4, "llm_int8_skip_modules": ["lm_head", "0.mlp.experts"]})
     assert {path.split(".")[2] for path in experts_of(model)} == {"1"}
-    assert model.model.layers[0].mlp.experts.down_proj.dim() == 3
+    model.save_pretrained(tmp_path / "saved")
+    again, dense = load(tmp_path / "saved").dequantize(torch.float16), load(source)
+    assert torch.equal(*(each.model.layers[0].mlp.experts.gate_up_proj for each in (again, dense)))
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "phimoe", "granitemoe"])
@@ -111,6 +120,17 @@ def test_a_checkpoint_of_transformers_4(family, tmp_path):
     assert_logits(logits(model), expected, "the checkpoint")
     model.save_pretrained(tmp_path / "new")
     assert torch.equal(logits(without_repacking(load(tmp_path / "new"))), logits(model))
+
+
+def test_a_packed_layer_of_a_familys_own_class(tmp_path):
+    dense = saved(tmp_path / "dense", "falcon")
+    with pytest.MonkeyPatch.context() as as_on_4:
+        as_on_4.setattr("transformers.models.falcon.modeling_falcon.FalconLinear", torch.nn.Linear)
+        model = quantized(dense, INT8)
+    model.save_pretrained(tmp_path / "saved")
+    again = load(tmp_path / "saved")
+    assert layers_of(again).keys() == layers_of(model).keys() != set()
+    assert torch.equal(logits(again), logits(model))
 
 
 def test_a_checkpoint_with_dense_experts_loads_as_it_is(tmp_path, patches):

@@ -34,7 +34,7 @@ def unfuse_experts(model: nn.Module, wanted: Callable[[str], bool] = lambda path
 
     `wanted` gets the path of each fused module. A model that has none is left as it is.
     """
-    paths = [path for path, module in model.named_modules() if _is_fused(module) and wanted(path)]
+    paths = list(filter(wanted, fused_paths(model)))
     conversions = upstream_conversions(model) if paths else []
     renamings = [step.reverse_transform() for step in reversed(conversions) if not hasattr(step, "operations")]
     for path in paths:
@@ -46,6 +46,10 @@ def unfuse_experts(model: nn.Module, wanted: Callable[[str], bool] = lambda path
         _restore_block_name(model, path, renamings)
     if paths and getattr(model, "_weight_conversions", None):  # what save_pretrained reverses
         vars(model)["_weight_conversions"] = adapt_conversions(model, vars(model)["_weight_conversions"])
+
+
+def fused_paths(model: nn.Module) -> list[str]:
+    return [path for path, module in model.named_modules() if _is_fused(module)]
 
 
 def upstream_conversions(model: nn.Module, key_mapping: dict[str, str] | None = None) -> list[Any]:
