@@ -30,6 +30,7 @@ def normal_float():
 
 
 E4M3, E2M1 = [minifloat(code, 4, 3) for code in range(256)], [minifloat(code, 2, 1) for code in range(16)]
+E8M0 = [2.0 ** (code - 127) for code in range(255)]
 BNB_FP4 = [sign * size for sign in (1, -1) for size in (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)]
 
 
@@ -51,7 +52,7 @@ def eight_bit(kind, k, n, group_size=None, block_rows=1, scale_dtype=torch.float
     shape, divisor = (int(row[-1]) + 1, int(group[-1]) + 1), 127 if kind is BnbInt8Layout else 1
     if scale_dtype is torch.uint8:
         scales = cycled(range(114, 118), *shape).byte()
-        exact = 2.0 ** (scales.double() - 127)
+        exact = looked_up(E8M0, scales.long())
     else:
         scales = ((torch.rand(shape) + 0.4) * 4e-4 * divisor).to(scale_dtype)
         exact = scales.double() / divisor
@@ -62,7 +63,7 @@ def eight_bit(kind, k, n, group_size=None, block_rows=1, scale_dtype=torch.float
 def mxfp4(k, n, scale_bytes=range(117, 123)):
     codes, scales = cycled(range(16), n, k), cycled(scale_bytes, n, k // 32)
     tensors = {"codes": (codes[:, ::2] + 16 * codes[:, 1::2]).byte(), "scales": scales.byte()}
-    dense = looked_up(E2M1, codes) * (2.0 ** (scales.double() - 127)).repeat_interleave(32, 1)
+    dense = looked_up(E2M1, codes) * looked_up(E8M0, scales).repeat_interleave(32, 1)
     return Mxfp4Layout(4, k, n, 32), tensors, dense
 
 

@@ -14,6 +14,7 @@ from compat_patches.kernels.triton.formats.tiling import Tiling
 from compat_patches.kernels.triton.matmul.merged import MergedLinear
 from compat_patches.kernels.triton.matmul.weight_table import NotGroupable, weight_table
 from compat_patches.kernels.triton.ops.activation import Activation
+from tests.conftest import GPUS
 from tests.oracle import TOLERANCE, relative_error
 from tests.row_oracle import KINDS, mxfp4, random_rows
 
@@ -33,12 +34,15 @@ def assert_each_weight(got, dense, roundings):
     assert ((got.double() - dense).abs() <= allowed).all()
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("dtype", HALVES)
+def cases():
+    """The interpreter takes each format in one dtype."""
+    for number, kind in enumerate(KINDS):
+        yield from ((kind, dtype) for dtype in (HALVES if GPUS else [HALVES[number % 2]]))
+
+
+@pytest.mark.parametrize(("kind", "dtype"), list(cases()), ids=str)
 def test_every_code_and_scale_has_its_value_in_every_kernel(kind, dtype, device):
     """Rows of the identity pick single weights out of a product."""
-    if device == "cpu" and (list(KINDS).index(kind) + HALVES.index(dtype)) % 2:
-        pytest.skip("the interpreter takes each format in one dtype")
     k, n = (256, 160) if device == "cuda" else (128, 16)
     (weight, dense), eye = random_rows(kind, k, n, device), torch.eye(k, device=device, dtype=dtype)
     kernel = kernel_for(weight, dtype)
@@ -66,7 +70,7 @@ def test_sizes_that_no_tile_divides(kind, device):
     for (k, n), dtype in zip(sizes, HALVES * 2):
         weight, dense = random_rows(kind, k, n, device)
         weight = weight._replace(bias=torch.randn(n, device=device).to(dtype))
-        for rows in (1, 5, 13, 27, 50, 130, 700) if device == "cuda" else (3,):
+        for rows in (1, 5, 13, 27, 50, 130, 700) if device == "cuda" else (1, 3):
             x = torch.randn(rows, k, device=device).to(dtype)
             got = kernel_for(weight, dtype).matmul(x, weight)
             assert relative_error(got, x.double() @ dense + weight.bias) < 1.5 * TOLERANCE[dtype]

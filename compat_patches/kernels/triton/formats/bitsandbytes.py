@@ -13,7 +13,7 @@ from torch import Tensor
 from ....formats import BnbLayout, Layout
 from ..language.fragments import load_bits
 from ..language.half2 import mask_and_set, pick_bytes
-from ..language.tile_ops import INTERPRETED, in_register, quotient
+from ..language.tile_ops import in_register, quotient
 from ..runtime.trial import Trial
 from .rows import RowTiling
 
@@ -35,17 +35,6 @@ def word_of(PLANE: tl.constexpr, INDEX: tl.constexpr, like: tl.tensor) -> tl.ten
 
 
 @triton.jit
-def shifted_down(words: tl.tensor, BITS: tl.constexpr, META: tl.constexpr) -> tl.tensor:
-    """By a product. The unit that shifts is the one that looks up, and it sets the pace."""
-    if META.value.BY_PRODUCT and not INTERPRETED:
-        factor = in_register(word_of(2 ** (32 - BITS), 0, words))
-        words = tl.inline_asm_elementwise("mul.hi.u32 $0, $1, $2;", "=r,r,r", [words, factor], tl.int32, True, 1)
-    else:
-        words >>= BITS
-    return words
-
-
-@triton.jit
 def two_pairs(places: tl.tensor, halves: tl.tensor, DTYPE: tl.constexpr, META: tl.constexpr) -> tl.tensor:
     """For the four codes in the low half. The first of a pair is the higher nibble."""
     LOW: tl.constexpr = META.value.LOW_FP16 if DTYPE == tl.float16 else META.value.LOW_BF16
@@ -56,9 +45,9 @@ def two_pairs(places: tl.tensor, halves: tl.tensor, DTYPE: tl.constexpr, META: t
 
 @triton.jit
 def table_pairs(codes: tl.tensor, high: tl.tensor, DTYPE: tl.constexpr, META: tl.constexpr) -> tl.tensor:
-    places, halves = codes & 0x77777777, mask_and_set(shifted_down(codes, 1, META), 0x44444444, 0x32103210)
+    places, halves = codes & 0x77777777, mask_and_set(codes >> 1, 0x44444444, 0x32103210)
     p0, p1 = two_pairs(places, halves, DTYPE, META)
-    p2, p3 = two_pairs(shifted_down(places, 16, META), shifted_down(halves, 16, META), DTYPE, META)
+    p2, p3 = two_pairs(places >> 16, halves >> 16, DTYPE, META)
     return p0, p1, p2, p3
 
 
@@ -98,6 +87,7 @@ def _planes(table: tuple[float, ...]) -> dict[str, int]:
 class BnbTiling(RowTiling):
     layout: BnbLayout
     functions: ClassVar = {"pairs_of": table_pairs, "scale_pointers": scale_pointers, "scale_of": scale_of}
+    decoding_time = 0.45
 
     def __init__(self, layout: BnbLayout, act_order: bool) -> None:
         super().__init__(layout, act_order, scale_words=2 if layout.nested_size else 1)
@@ -110,7 +100,7 @@ class BnbTiling(RowTiling):
         return "the Triton kernels read blocks of 32 weights or more" if self.longest_run() < 32 else None
 
     def constants(self) -> dict[str, Any]:
-        own = {"GROUP_SIZE": self.layout.group_size, "NESTED_SIZE": self.layout.nested_size or 1, "BY_PRODUCT": True}
+        own = {"GROUP_SIZE": self.layout.group_size, "NESTED_SIZE": self.layout.nested_size or 1}
         return {**super().constants(), **own, **_planes(self.layout.table)}
 
     def sample(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, trial: Trial) -> Tensor | None:

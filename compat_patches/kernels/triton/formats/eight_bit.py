@@ -89,6 +89,7 @@ def column_scales(
 class EightBitTiling(RowTiling):
     layout: EightBitLayout
     factor: ClassVar[int] = 1  # by which `pairs_of` falls short
+    decoding_time = 0.1
 
     def __init__(self, layout: EightBitLayout, act_order: bool) -> None:
         super().__init__(layout, act_order)

@@ -69,7 +69,7 @@ def column_scales(
 
 
 class Fp4Tiling(RowTiling):
-    is_exact_in_float16 = True
+    is_exact_in_float16, decoding_time = True, 0.22
 
     def padded_layout(self) -> Layout:
         return replace(self.layout, in_features=self.layout.in_features + -self.layout.in_features % 32)

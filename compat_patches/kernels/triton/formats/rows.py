@@ -8,20 +8,21 @@ from typing import Any, ClassVar
 import torch
 
 from ....formats import RowLayout
+from ....formats.bit_fields import ceil_div
 from ...device import GpuInfo
 from .tiles import Tile
 from .tiling import HALVES, Tiling
-from .words.fragments import fragment_sums, prefetch_rows
+from .words.fragments import diagonal_sums, fragment_sums
 from .words.in_rows import decoding_of, gemv_in_rows, unpack_rows
 
 
 class RowTiling(Tiling):
     layout: RowLayout
-    unpack, gemv, fragments = unpack_rows, gemv_in_rows, fragment_sums
+    unpack, gemv, fragments, diagonal = unpack_rows, gemv_in_rows, fragment_sums, diagonal_sums
     functions: ClassVar[dict[str, Any]]  # `pairs_of`, `scale_pointers` and `scale_of`
 
-    dequantize_tile = Tile(block_m=0, block_n=32, block_k=128, warps=4, stages=1)
-    most_plain_rows = most_plain_grouped_rows = 16
+    dequantize_tile = Tile(block_m=0, block_n=16, block_k=256, warps=4, stages=1)
+    most_plain_grouped_rows = 16
     scales_runs = True  # False where `column_scales` does it all
 
     def __init__(self, layout: RowLayout, act_order: bool, scale_words: int = 1) -> None:
@@ -46,14 +47,13 @@ class RowTiling(Tiling):
         return math.gcd(self.longest_run(), block_k)
 
     def scales_sums(self, tile: Tile) -> bool:
-        if tile.loop == "fragments":  # if a warp's inputs have one scale
-            return self.longest_run() >= tile.block_k // tile.warps
+        if tile.loop in ("fragments", "diagonal"):  # if the inputs of four lanes have one scale
+            return self.longest_run() >= 512 // self.layout.bits
         return super().scales_sums(tile)
 
     def constants(self) -> dict[str, Any]:
         own = {"SCALE_RUN": self.longest_run(), "SCALE_WORDS": self.scale_words, "SCALES_RUNS": self.scales_runs}
-        own |= {"PREFETCH": 32768, "HANDOVER": 1}
-        return {**super().constants(), **own, **self.functions, "prefetch_rows": prefetch_rows}
+        return {**super().constants(), **own, **self.functions}
 
     def operand_constants(self, dtypes: tuple[torch.dtype, ...]) -> dict[str, Any]:
         return {"SCALE_BITS": 8 * dtypes[1].itemsize, "SCALE_DTYPE": HALVES.get(dtypes[1])}
@@ -67,16 +67,26 @@ class RowTiling(Tiling):
             return ()
         if gpu.capability < (7, 5) or (gpu.capability == (7, 5) and dtype is torch.bfloat16):
             return self.gemv_tiles()
-        return self.fragment_tiles()
+        tiles = (self.diagonal_tile(), *self.fragment_tiles())
+        if gpu.interpreted:  # whose time goes by the number of programs
+            return tuple(tile._replace(block_n=64, block_k=tile.block_k // tile.warps * 2, warps=2) for tile in tiles)
+        return tiles
 
     def gemv_tiles(self) -> tuple[Tile, ...]:
         return (Tile(1, 8, 512, warps=4, stages=1, resident=7, unpacking=23, loop="gemv"),)
+
+    def diagonal_tile(self) -> Tile:
+        """With the most warps that are idle for less than an eighth of their steps."""
+        each = 4096 // self.layout.bits  # inputs of a warp in a step
+        steps = ceil_div(self.layout.in_features, each)
+        warps = next(count for count in (4, 2, 1) if 7 * (-steps % count) < steps)
+        return Tile(1, 4, warps * each, warps, stages=1, loop="diagonal", registers=64)
 
     def fragment_tiles(self) -> tuple[Tile, ...]:
         """More rows take more columns, so that each input that is loaded serves more of them."""
         each = 512 // self.layout.bits  # inputs of a warp in a step
         return (
-            Tile(8, 16, 8 * each, 8, stages=1, resident=2, loop="fragments", registers=80),
-            Tile(16, 32, 8 * each, 8, stages=1, resident=1, loop="fragments", registers=128),
+            Tile(8, 32, 4 * each, 4, stages=1, resident=4, loop="fragments", registers=128),
+            Tile(16, 32, 4 * each, 4, stages=1, resident=4, loop="fragments", registers=128),
             Tile(32, 64, 4 * each, 4, stages=1, resident=2, loop="fragments", registers=248),
         )

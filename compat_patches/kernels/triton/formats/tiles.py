@@ -18,7 +18,7 @@ class Tile(NamedTuple):
     regroups: bool = False  # whether k is reordered for the tensor cores' sake
     shortest: int = 1024  # inputs that a split needs to repay adding up the partial sums
     unpacking: int = 44  # what each block of rows pays to unpack the weight again, as a number of rows
-    loop: Literal["mma", "gemv", "staged", "fragments"] = "mma"
+    loop: Literal["mma", "gemv", "staged", "fragments", "diagonal"] = "mma"
     registers: int = 0  # for each thread, where the compiler would choose badly
     allows_pdl: bool = True
 

@@ -16,6 +16,8 @@ staged(x_rows, w0, ..., w5, tile, first, last, N, META)
     A few rows' [BLOCK_N, BLOCK_M] sums, for the releases of Triton before 3.5.
 fragments(x_rows, w0, ..., w5, tile, first, last, N, K, META)
     The same, by a loop that feeds the tensor cores itself.
+diagonal(x, w0, ..., w5, tile, N, K, META)
+    One row's [BLOCK_N] sums over all of K, by such a loop.
 
 Only `unpack` is required. A format gets none of the faster loops unless it asks for it.
 """
@@ -82,6 +84,7 @@ class Tiling(ABC):
     gemv: ClassVar[Any] = None
     staged: ClassVar[Any] = None
     fragments: ClassVar[Any] = None
+    diagonal: ClassVar[Any] = None
     column_scales: Any = None
     pipelined: GluonDecoding | None = None
     dequantize_tile = DEQUANTIZE_TILE
@@ -90,6 +93,7 @@ class Tiling(ABC):
     is_exact_in_float16 = False  # whether the values that `unpack` gives in float16 are not rounded
     most_plain_rows = 8  # beyond, the pipelined kernels are faster where they run
     most_plain_grouped_rows = 32  # the same for experts, and before Hopper for merged layers
+    decoding_time = 0.0  # microseconds that a pipelined kernel's stretch of inputs takes beyond those of 4-bit integers
     narrow_adjacent = 4  # `Tile.adjacent` for up to 16 rows
     period = 1  # a number that the format's functions get at run time
 
@@ -182,7 +186,7 @@ class Tiling(ABC):
         return tiles if gpu.has_tensor_cores(dtype) else tuple(tile for tile in tiles if tile.loop == "gemv")
 
     def tiles(self, gpu: GpuInfo) -> tuple[Tile, ...]:
-        """Every tile that a layer can need, narrowest first. They do not depend on its size."""
+        """Every tile that a layer can need, narrowest first."""
         if gpu.unpacks_in_registers:
             return (*(self.gemv_tiles() if self.act_order else ()), *self.register_tiles(gpu))
         if self.staged is not None and self.layout.bits == 4 and self.longest_run() >= 32:

@@ -97,7 +97,7 @@ def _check_experts(trial: Trial, product: Product, tile: AnyTile) -> None:
 
 
 def _splits(product: Product, tile: Tile) -> set[int]:
-    return {1, min(3, ceil_div(product.shape[0], tile.block_k))}
+    return {1} if tile.loop == "diagonal" else {1, min(3, ceil_div(product.shape[0], tile.block_k))}
 
 
 def _expect(trial: Trial, launch: Launch, x: torch.Tensor, weights: tuple[Any, ...], want: torch.Tensor) -> None:

@@ -60,12 +60,13 @@ def tiled_time(k: int, tile: Tile, tiles: int, splits: int, rows: int, gpu: GpuI
     return _STARTING + products + sums
 
 
-def pipelined_time(k: int, schedule: Schedule, tiles: int, gpu: GpuInfo) -> float:
+def pipelined_time(k: int, schedule: Schedule, tiles: int, gpu: GpuInfo, decoding: float) -> float:
+    """`decoding` is what the format adds to each stretch."""
     tile, programs, whole, sharing, reduce_group = schedule
     costs, stretches = _HOPPER if architecture_of(gpu) is HOPPER else _AMPERE, k // STRETCH
     waves, rest = ceil_div(whole, programs), tiles - whole
     longest = waves * stretches + ceil_div(rest * stretches, sharing)
-    each = costs.stretch[tile.block_m] + (programs > gpu.multiprocessors) * tile.block_m * costs.sharing
+    each = costs.stretch[tile.block_m] + decoding + (programs > gpu.multiprocessors) * tile.block_m * costs.sharing
     throttling = tiles * stretches * tile.block_m / gpu.multiprocessors * costs.throttling
     time, moves = costs.starting + longest * each + throttling, waves
     if rest:

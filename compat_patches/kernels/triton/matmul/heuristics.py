@@ -67,7 +67,8 @@ def choose_schedule(product: Product, tiles: Sequence[PipelinedTile], rows: int)
     shape, gpu = product.shape, product.gpu
 
     def time(schedule: Schedule) -> float:
-        return costs.pipelined_time(shape[0], schedule, product.count_tiles(schedule.tile, rows), gpu)
+        count = product.count_tiles(schedule.tile, rows)
+        return costs.pipelined_time(shape[0], schedule, count, gpu, product.tiling.decoding_time)
 
     best = min(
         (each for tile in tiles for each in schedules(shape, tile, product.count_tiles(tile, rows), gpu)), key=time
@@ -109,6 +110,8 @@ def cheapest_tile(tiles: Sequence[Tile], rows: int) -> Tile:
 
 def choose_splits(k: int, tile: Tile, programs: int, rows: int, gpu: GpuInfo) -> int:
     """Splits K until the card is busy, but keeps each split long enough to repay adding up the partial sums."""
+    if tile.loop == "diagonal":
+        return 1
     slots = tile.resident * gpu.multiprocessors
     # Narrow tiles wait for memory and gain from a few programs too many; wide ones would need a second wave.
     to_fill = round(slots / programs) if tile.block_m <= 32 else slots // programs

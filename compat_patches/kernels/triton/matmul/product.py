@@ -27,6 +27,7 @@ from .schedules import COLUMNS, PipelinedTile, Schedule, architecture_of
 
 AnyTile = Union[Tile, PipelinedTile]
 _WORDS = {torch.int16: tl.int16, torch.int32: tl.int32}
+_MOST_COLUMN_TILES = 65535  # CUDA's limit on the second axis of a grid
 _MOST_GATHERED_ROWS = 128  # the producer's registers hold no more pointers to rows
 
 
@@ -63,6 +64,7 @@ class Product:
     def tiles(self) -> tuple[Tile, ...]:
         """Narrowest first."""
         tiles = self.tiling.usable_tiles(self.gpu, self.dtype)
+        tiles = tuple(tile for tile in tiles if self._column_tiles(tile) <= _MOST_COLUMN_TILES)
         if self.tiling.act_order and self.weights is not Weights.ONE:  # that loop is tuned for one large weight
             return tuple(tile for tile in tiles if tile.loop != "gemv")
         return tiles

@@ -10,8 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ....formats import Layout, PackedWeight
-from ....formats.layout import Tensors
+from ....formats import PackedWeight
 from ...device import GpuInfo, gpu_info
 from ...interface import Unavailable, WeightSpec, operands
 from ..runtime import failures
@@ -44,19 +43,6 @@ def weight_table(parts: Sequence[Sequence[PackedWeight]]) -> WeightTable:
     if others:
         raise NotGroupable("the weights differ in format, bits, groups or bias")
     return table
-
-
-def stacked_table(layout: Layout, tensors: Tensors, bias: Tensor | None = None) -> WeightTable:
-    """For experts whose tensors are stacked along a first dimension. A tensor that lacks it serves them all."""
-    specs, count = layout.tensor_specs(), len(next(iter(tensors.values())))
-    stacked = {name: t if t.dim() > len(specs[name].shape) else [t] * count for name, t in tensors.items()}
-    experts = [
-        PackedWeight(
-            layout, {name: each[expert] for name, each in stacked.items()}, None if bias is None else bias[expert]
-        )
-        for expert in range(count)
-    ]
-    return weight_table([experts])
 
 
 def weight_tables(parts: Sequence[Sequence[PackedWeight]]) -> tuple[WeightTable, ...]:

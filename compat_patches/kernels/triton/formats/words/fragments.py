@@ -10,26 +10,9 @@ import triton.language as tl
 
 from ...language.fragments import load_four_words, mma, sum_over_warps
 from ...language.half2 import in_both_halves, multiply
-from ...language.hopper import pdl_launch_dependents, prefetch
-from ...language.tile_ops import prefetch_lines, quotient
+from ...language.hopper import pdl_launch_dependents
+from ...language.tile_ops import quotient
 from .in_rows import load_scale_bits
-
-
-@triton.jit
-def prefetch_rows(
-    codes: tl.tensor, w1: tl.tensor, w3: tl.tensor, tile: tl.tensor, splits: tl.tensor, N: tl.tensor, K: tl.tensor,
-    META: tl.constexpr,
-) -> None:
-    """A tile's codes are one stretch of memory. Each split asks for the start of its share of it."""
-    BLOCK_N: tl.constexpr = META.value.BLOCK_N
-    row_bytes = K // (8 // META.value.BITS)
-    share = tl.minimum(BLOCK_N, N - tile * BLOCK_N) * row_bytes // (16 * splits) * 16
-    start = codes.to(tl.int64) + tile.to(tl.int64) * BLOCK_N * row_bytes + tl.program_id(2) * share
-    prefetch(start, tl.minimum(share, META.value.PREFETCH))
-    thread = tl.arange(0, 32 * META.value.NUM_WARPS)
-    column = tl.minimum(tile * BLOCK_N + thread // 2 % BLOCK_N, N - 1)
-    scales, _ = META.value.scale_pointers(w1, w3, column, thread % 2 * (K // 2), K, META)
-    prefetch_lines(scales)
 
 
 @triton.jit
@@ -66,11 +49,46 @@ def load_column(
 
 
 @triton.jit
+def add_words(
+    x: tl.tensor, live: tl.tensor, w2: tl.tensor, w4: tl.tensor, t0: tl.tensor, t1: tl.tensor, t2: tl.tensor,
+    t3: tl.tensor, t_bits: tl.tensor, t_second: tl.tensor, b0: tl.tensor, b1: tl.tensor, b2: tl.tensor, b3: tl.tensor,
+    b_bits: tl.tensor, b_second: tl.tensor, s0: tl.tensor, s1: tl.tensor, s2: tl.tensor, s3: tl.tensor,
+    META: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Adds what `load_column` gave for the top and the bottom rows of a fragment.
+
+    A thread that is not `live` is beyond the end of K. It reads the last inputs again, with a scale of 0.
+    """
+    DTYPE: tl.constexpr = META.value.DTYPE
+    t = tl.where(live, META.value.scale_of(t_bits, t_second, w2, w4, DTYPE, META), 0.0)
+    b = tl.where(live, META.value.scale_of(b_bits, b_second, w2, w4, DTYPE, META), 0.0)
+    if META.value.SCALES_SUMS:
+        d0 = tl.zeros_like(s0)
+        d1, d2, d3 = d0, d0, d0
+    else:
+        d0, d1, d2, d3 = s0, s1, s2, s3
+    if META.value.BITS == 8:
+        d0, d1, d2, d3 = add_eight(x, t0, t1, b0, b1, t, b, d0, d1, d2, d3, META)
+        d0, d1, d2, d3 = add_eight(x + 8, t2, t3, b2, b3, t, b, d0, d1, d2, d3, META)
+    else:
+        d0, d1, d2, d3 = add_eight(x, t0, t0, b0, b0, t, b, d0, d1, d2, d3, META)
+        d0, d1, d2, d3 = add_eight(x + 8, t1, t1, b1, b1, t, b, d0, d1, d2, d3, META)
+        if META.value.SCALE_RUN == 16:
+            t = tl.where(live, META.value.scale_of(t_bits >> 8, t_second, w2, w4, DTYPE, META), 0.0)
+            b = tl.where(live, META.value.scale_of(b_bits >> 8, b_second, w2, w4, DTYPE, META), 0.0)
+        d0, d1, d2, d3 = add_eight(x + 16, t2, t2, b2, b2, t, b, d0, d1, d2, d3, META)
+        d0, d1, d2, d3 = add_eight(x + 24, t3, t3, b3, b3, t, b, d0, d1, d2, d3, META)
+    if META.value.SCALES_SUMS:
+        d0, d1, d2, d3 = s0 + d0 * t, s1 + d1 * t, s2 + d2 * b, s3 + d3 * b
+    return d0, d1, d2, d3
+
+
+@triton.jit
 def fragment_sums(
     x_rows: tl.tensor, codes: tl.tensor, w1: tl.tensor, w2: tl.tensor, w3: tl.tensor, w4: tl.tensor, w5: tl.tensor,
     tile: tl.tensor, first: tl.tensor, last: tl.tensor, N: tl.tensor, K: tl.tensor, META: tl.constexpr,
 ) -> tl.tensor:
-    DTYPE: tl.constexpr = META.value.DTYPE
+    """A warp takes 64 bytes of each column in a step, and loads the next step's meanwhile."""
     INPUTS: tl.constexpr = 128 // META.value.BITS  # of a thread in a step
     WARPS: tl.constexpr = META.value.NUM_WARPS
     X_TILES: tl.constexpr = META.value.BLOCK_M // 8
@@ -80,9 +98,7 @@ def fragment_sums(
     top = tile * META.value.BLOCK_N + tl.arange(0, META.value.BLOCK_N // 16)[None, :, None] * 16 + thread // 4 % 8
     top, bottom = tl.minimum(top, N - 1), tl.minimum(top + 8, N - 1)
 
-    # A thread beyond the end reads the last inputs again, with a scale of 0.
-    own, end = (thread // 32 * 4 + thread % 4) * INPUTS, tl.minimum(last * META.value.BLOCK_K, K)
-    end = tl.maximum(end, INPUTS)
+    own, end = (thread // 32 * 4 + thread % 4) * INPUTS, tl.maximum(tl.minimum(last * META.value.BLOCK_K, K), INPUTS)
     k = tl.minimum(first * META.value.BLOCK_K + own, end - INPUTS)
     t0, t1, t2, t3, t_bits, t_second = load_column(codes, w1, w3, top, k, K, META)
     b0, b1, b2, b3, b_bits, b_second = load_column(codes, w1, w3, bottom, k, K, META)
@@ -90,34 +106,48 @@ def fragment_sums(
     s1, s2, s3 = s0, s0, s0
     for step in tl.range(first, last, num_stages=1):
         if META.value.USE_PDL:
-            pdl_launch_dependents(last - step - META.value.HANDOVER)
+            pdl_launch_dependents(last - step - 1)
         start = step * META.value.BLOCK_K + own
-        x, live, k = x_rows + k, start < end, tl.minimum(start + META.value.BLOCK_K, end - INPUTS)
+        x, k = x_rows + k, tl.minimum(start + META.value.BLOCK_K, end - INPUTS)
         u0, u1, u2, u3, u_bits, u_second = load_column(codes, w1, w3, top, k, K, META)
         c0, c1, c2, c3, c_bits, c_second = load_column(codes, w1, w3, bottom, k, K, META)
-
-        t = tl.where(live, META.value.scale_of(t_bits, t_second, w2, w4, DTYPE, META), 0.0)
-        b = tl.where(live, META.value.scale_of(b_bits, b_second, w2, w4, DTYPE, META), 0.0)
-        if META.value.SCALES_SUMS:
-            d0 = tl.zeros_like(s0)
-            d1, d2, d3 = d0, d0, d0
-        else:
-            d0, d1, d2, d3 = s0, s1, s2, s3
-        if META.value.BITS == 8:
-            d0, d1, d2, d3 = add_eight(x, t0, t1, b0, b1, t, b, d0, d1, d2, d3, META)
-            d0, d1, d2, d3 = add_eight(x + 8, t2, t3, b2, b3, t, b, d0, d1, d2, d3, META)
-        else:
-            d0, d1, d2, d3 = add_eight(x, t0, t0, b0, b0, t, b, d0, d1, d2, d3, META)
-            d0, d1, d2, d3 = add_eight(x + 8, t1, t1, b1, b1, t, b, d0, d1, d2, d3, META)
-            if META.value.SCALE_RUN == 16:
-                t = tl.where(live, META.value.scale_of(t_bits >> 8, t_second, w2, w4, DTYPE, META), 0.0)
-                b = tl.where(live, META.value.scale_of(b_bits >> 8, b_second, w2, w4, DTYPE, META), 0.0)
-            d0, d1, d2, d3 = add_eight(x + 16, t2, t2, b2, b2, t, b, d0, d1, d2, d3, META)
-            d0, d1, d2, d3 = add_eight(x + 24, t3, t3, b3, b3, t, b, d0, d1, d2, d3, META)
-        if META.value.SCALES_SUMS:
-            s0, s1, s2, s3 = s0 + d0 * t, s1 + d1 * t, s2 + d2 * b, s3 + d3 * b
-        else:
-            s0, s1, s2, s3 = d0, d1, d2, d3
+        s0, s1, s2, s3 = add_words(
+            x, start < end, w2, w4, t0, t1, t2, t3, t_bits, t_second, b0, b1, b2, b3, b_bits, b_second, s0, s1, s2, s3,
+            META,
+        )
         t0, t1, t2, t3, t_bits, t_second = u0, u1, u2, u3, u_bits, u_second
         b0, b1, b2, b3, b_bits, b_second = c0, c1, c2, c3, c_bits, c_second
     return sum_over_warps(s0, s1, s2, s3)
+
+
+@triton.jit
+def diagonal_sums(
+    x: tl.tensor, codes: tl.tensor, w1: tl.tensor, w2: tl.tensor, w3: tl.tensor, w4: tl.tensor, w5: tl.tensor,
+    tile: tl.tensor, N: tl.tensor, K: tl.tensor, META: tl.constexpr,
+) -> tl.tensor:
+    """For one row. Every thread has inputs of its own, which it loads once for all of the tile's columns.
+
+    So a warp reads 512 bytes of a column in one piece. Row g of A and column g of B are then the stretch of k that the
+    lanes 4 g to 4 g + 3 have, and the sum is that of D's diagonal.
+    """
+    INPUTS: tl.constexpr = 128 // META.value.BITS
+    HALF: tl.constexpr = META.value.BLOCK_N // 2
+    THREADS: tl.constexpr = 32 * META.value.NUM_WARPS
+    thread, top = tl.arange(0, THREADS)[None, None, :], tile * 2 * HALF + 2 * tl.arange(0, HALF)[None, :, None]
+    top, bottom = tl.minimum(top, N - 1), tl.minimum(top + 1, N - 1)
+    s0 = tl.zeros((1, HALF, THREADS), tl.float32)
+    s1, s2, s3 = s0, s0, s0
+    for start in tl.range(0, K, META.value.BLOCK_K, num_stages=1):
+        live, k = start + thread * INPUTS < K, tl.minimum(start + thread * INPUTS, K - INPUTS)
+        t0, t1, t2, t3, t_bits, t_second = load_column(codes, w1, w3, top, k, K, META)
+        b0, b1, b2, b3, b_bits, b_second = load_column(codes, w1, w3, bottom, k, K, META)
+        if META.value.USE_PDL:
+            pdl_launch_dependents(K - start - META.value.BLOCK_K)
+        s0, s1, s2, s3 = add_words(
+            x + k, live, w2, w4, t0, t1, t2, t3, t_bits, t_second, b0, b1, b2, b3, b_bits, b_second, s0, s1, s2, s3,
+            META,
+        )
+    is_even, is_odd = thread // 4 % 8 == thread % 4 * 2, thread // 4 % 8 == thread % 4 * 2 + 1
+    tops, bottoms = tl.where(is_even, s0, tl.where(is_odd, s1, 0.0)), tl.where(is_even, s2, tl.where(is_odd, s3, 0.0))
+    tops, bottoms = tl.reshape(tops, (HALF, 1, THREADS)), tl.reshape(bottoms, (HALF, 1, THREADS))
+    return tl.reshape(tl.sum(tl.where(tl.arange(0, 2)[None, :, None] == 0, tops, bottoms), 2), (2 * HALF,))

@@ -49,6 +49,8 @@ def grouped_kernel(
     BLOCK_M: tl.constexpr = META.value.BLOCK_M
     N_ALIGN: tl.constexpr = META.value.N_ALIGN
     place = tl.arange(0, BLOCK_M)[None, :]
+    if META.value.LOOP == "diagonal":
+        splits = tl.full((), 1, tl.int32)
     if META.value.MOE:
         if META.value.USE_PDL:
             pdl_wait()  # for the routing

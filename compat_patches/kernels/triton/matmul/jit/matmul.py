@@ -23,6 +23,8 @@ def matmul_kernel(
 ) -> None:
     row, tile = tl.program_id(0) * META.value.BLOCK_M + tl.arange(0, META.value.BLOCK_M)[None, :], tl.program_id(1)
     N = N // META.value.N_ALIGN * META.value.N_ALIGN  # tells the compiler that wide loads are aligned
+    if META.value.LOOP == "diagonal":  # its programs are so short that a division would show
+        M, splits = tl.full((), 2**30, tl.int32), tl.full((), 1, tl.int32)
     total, seen, column, live = multiply_tile(
         x, scratch, w0, w1, w2, w3, w4, w5, row % M, row < M, tile, tl.num_programs(1), splits, N, K, groups, period,
         META,
@@ -52,8 +54,10 @@ def multiply_tile(
             STEP: tl.constexpr = META.value.BLOCK_N * META.value.BLOCK_K * META.value.BITS // 8
             share = tl.minimum(last - first, 2) * STEP
             prefetch(w0.to(tl.int64) + first.to(tl.int64) * STEP * tiles + tile * share, share)
-        if META.value.LOOP == "fragments":
-            META.value.prefetch_rows(w0, w1, w3, tile, splits, N, K, META)
+        if META.value.LOOP == "diagonal":
+            if tile < 1024:  # later programs have nothing to wait for
+                size, start = K // (8 // META.value.BITS), tile * META.value.BLOCK_N
+                prefetch(w0.to(tl.int64) + start * size, tl.minimum(N - start, META.value.BLOCK_N) * size)
         pdl_wait()
 
     seen = peek_counter(scratch, splits)
@@ -64,6 +68,8 @@ def multiply_tile(
         total = META.value.staged(x + tl.trans(source) * K, w0, w1, w2, w3, w4, w5, tile, first, last, N, META)
     elif META.value.LOOP == "fragments":
         total = META.value.fragments(x + source * K, w0, w1, w2, w3, w4, w5, tile, first, last, N, K, META)
+    elif META.value.LOOP == "diagonal":
+        total = META.value.diagonal(x + tl.max(source) * K, w0, w1, w2, w3, w4, w5, tile, N, K, META)[:, None]
     else:
         tl.static_assert(META.value.LOOP == "mma")
         x_rows = x + source * K
