@@ -44,8 +44,10 @@ def main(options: argparse.Namespace) -> int:
         conversion = Conversion(options.model, samples, options.bits, options.group_size, options.trust_remote_code)
         print(wrapped(" ".join(_plan(conversion, options.bits))), file=sys.stderr, flush=True)
         outcome = conversion.write(options.output)
-    except (ImportError, MemoryError, OSError, RuntimeError, ValueError) as error:
-        raise CommandError(str(error) or type(error).__name__, 1) from None
+    except (ImportError, OSError, ValueError) as error:
+        raise CommandError(str(error), 1) from None
+    except Exception as error:  # a damaged file or a chat template fails in its library's own way
+        raise CommandError(f"quantizing {options.model} stopped with {type(error).__name__}: {error}", 1) from None
     groups = "one group for each output" if conversion.group_size == -1 else f"groups of {conversion.group_size}"
     print(wrapped(f"Wrote {options.output}: {outcome.packed_layers} layers of {options.bits} bits, in {groups}."))
     if narrow := outcome.too_narrow:

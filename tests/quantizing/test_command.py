@@ -181,6 +181,34 @@ def test_an_adapter_on_experts(is_packed, quantize, saved, tmp_path):
     assert error(logits(load(base)), expected) > 0.15
 
 
+def test_an_adapter_that_added_tokens(quantize, saved, tmp_path):
+    peft, model, tokenizer = upstream("peft"), load(saved()), tiny_tokenizer()
+    tokenizer.add_tokens(["<tool>"])
+    model.resize_token_embeddings(136)
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)).eval()
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "adapter")
+    quantize(tmp_path / "adapter", "--bits", 8)
+    assert_logits(logits(load(tmp_path / "packed")), logits(model), "the merged model", 0.06)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "packed").encode("<tool>") == [128]
+
+
+def test_a_vision_tower_is_kept_unless_an_adapter_was_trained_without_it(quantize, tmp_path):
+    if "qwen3_5" not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers has no qwen3_5")
+    text = tiny_model("qwen3_5_text", layer_types=["full_attention"] * 2).config.to_dict()
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+    config = transformers.AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path / "dense")
+    (tmp_path / "dense/preprocessor_config.json").write_text("{}")
+    quantize(tmp_path / "dense", output="whole")
+    assert any("visual" in key for key in load_file(tmp_path / "whole/model.safetensors"))
+    assert (tmp_path / "whole/preprocessor_config.json").exists()
+    expected = tuned(tmp_path / "dense", tmp_path / "adapter", target_modules="all-linear")
+    quantize(tmp_path / "adapter", "--bits", 8)
+    assert_logits(logits(load(tmp_path / "packed")), expected, "the merged model", 0.06)
+
+
 def test_an_adapter_on_a_bitsandbytes_base(quantize, saved, tmp_path):
     upstream("bitsandbytes")
     if transformers.__version__ < "4.57" and not torch.cuda.is_available():

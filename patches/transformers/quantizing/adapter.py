@@ -10,6 +10,8 @@ from torch import nn
 
 from compat_patches.checkpoints.files import first_of
 
+_PREFIX = "base_model.model."  # of the keys in an adapter's file
+
 
 class Adapter:
     def __init__(self, name: str) -> None:
@@ -24,12 +26,15 @@ class Adapter:
         if not config.base_model_name_or_path:
             raise ValueError(f"Cannot merge {name}: its config has no base_model_name_or_path.")
         self.base: str = config.base_model_name_or_path
+        self.base_revision: str | None = config.revision
+        self._shapes = {key: tensor.shape for key, tensor in self._peft.load_peft_weights(name, "cpu").items()}
 
-    def attach(self, model: Any, tokenizer: Any) -> None:
+    def keys_below(self, path: str) -> list[str]:
+        return [key for key in self._shapes if key.startswith(f"{_PREFIX}{path}.")]
+
+    def attach(self, model: Any) -> None:
         """PEFT would pass over tensors that fit no layer, and the result would look like a model that was not tuned."""
-        if tokenizer is not None and len(tokenizer) > len(model.get_input_embeddings().weight):
-            model.resize_token_embeddings(len(tokenizer))
-        _untie_head(model, self._peft.load_peft_weights(self._name, "cpu"))
+        self._fit_embeddings(model)
         self._config.inference_mode = True
         self._tuned = self._peft.PeftModel(model, self._config)
         outcome = self._tuned.load_adapter(self._name, "default", torch_device="cpu")
@@ -42,13 +47,21 @@ class Adapter:
         """Into the modules that the model shows now."""
         self._tuned.base_model.merge_and_unload(safe_merge=True)
 
+    def _fit_embeddings(self, model: Any) -> None:
+        """Fine-tuning may have resized them. And what is merged into one of two tied weights must not reach both."""
+        ends = model.get_input_embeddings(), model.get_output_embeddings()
+        keys = [key for path, module in model.named_modules() if module in ends for key in self.keys_below(path)]
+        whole = [key for key in keys if key.endswith(".weight") and "lora_" not in key]
+        if whole and self._shapes[whole[0]][0] != len(ends[0].weight):
+            model.resize_token_embeddings(self._shapes[whole[0]][0])
+        if keys:
+            _untie(model)
 
-def _untie_head(model: Any, adapter_keys: Any) -> None:
-    """What is merged into one of two tied weights would change the other too."""
-    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
-    paths = [f".{path}." for path, module in model.named_modules() if module in (head, embedding)]
-    if head is not None and head.weight is embedding.weight and any(p in key for p in paths for key in adapter_keys):
-        head.weight = nn.Parameter(head.weight.detach().clone())
+
+def _untie(model: Any) -> None:
+    head, weight = model.get_output_embeddings(), model.get_input_embeddings().weight
+    if getattr(head, "weight", None) is weight:
+        head.weight = nn.Parameter(weight.detach().clone())
         for module in model.modules():
             if hasattr(getattr(module, "config", None), "tie_word_embeddings"):
                 module.config.tie_word_embeddings = False

@@ -69,7 +69,7 @@ class Conversion:
     def _quantized(self, scratch: Path) -> Any:
         model, blocks = self.source.load(scratch)
         if self.source.adapter:
-            self.source.adapter.attach(model, self.tokenizer)
+            self.source.adapter.attach(model)
         with blocks.only():
             self._make_plain(model)
             require_finite(model, "quantize")

@@ -33,57 +33,70 @@ _TOKENIZER_FILES = {"tokenizer_config.json", "tokenizer.json"}
 _PROCESSOR_FILES = {"preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"}
 
 
+class _Place:
+    """A folder, or a repository on the Hub. `role` is for messages."""
+
+    def __init__(self, name: str, options: dict[str, Any], role: str = "") -> None:
+        self.name, self.options, self.source = name, options, source_for(name, options)
+        try:
+            self.files = set(self.source.list_files())
+        except Unreachable:
+            self.files = set(self.source.list_files())  # now from the cache
+        if not self.files & {CONFIG, ADAPTER_CONFIG}:
+            failure = self.source.failure
+            reason = f"no folder has that name. {failure}" if failure else f"it has no {CONFIG}."
+            raise ValueError(f"{name}{role} cannot be read: {reason}")
+
+
 class SourceModel:
-    """`name` is a model's or an adapter's. No weight is read or downloaded before `load`."""
+    """`name` is a model's or an adapter's. The model's weights are not read or downloaded before `load`."""
 
     def __init__(self, name: str, trust_remote_code: bool) -> None:
-        self._options = {"trust_remote_code": trust_remote_code}
-        self._name, self._files, self.adapter = name, _files_of(name), None
-        places = {name: self._files}
-        if ADAPTER_CONFIG in self._files:
-            self.adapter = Adapter(name)
-            require_base_in_reach(name, self.adapter.base)
-            self._name = self.adapter.base
-            self._files = places[self._name] = _files_of(self._name, f", the base model of {name},")
-            if ADAPTER_CONFIG in self._files:
-                raise ValueError(f"The base model, {self._name}, holds an adapter too. Give that a folder of its own.")
-        # An adapter's own comes first, since fine-tuning may have added tokens or a chat template.
-        self._tokenizer_name = next((place for place, files in places.items() if files & _TOKENIZER_FILES), None)
-        found = find_packed(source_for(self._name, {}), may_guess=True)
+        options = {"trust_remote_code": trust_remote_code}
+        self._named = self._base = _Place(name, options)
+        self.adapter = Adapter(name) if ADAPTER_CONFIG in self._named.files else None
+        if adapter := self.adapter:
+            require_base_in_reach(name, adapter.base)
+            revision = {"revision": adapter.base_revision} if adapter.base_revision else {}
+            self._base = _Place(adapter.base, {**options, **revision}, f", the base model of {name},")
+            if ADAPTER_CONFIG in self._base.files:
+                raise ValueError(
+                    f"The base model, {adapter.base}, holds an adapter too. Give that a folder of its own."
+                )
+        found = find_packed(self._base.source, may_guess=True)
         self.is_packed = isinstance(found, Found) or bool(found.settings)
-        self.config = transformers.AutoConfig.from_pretrained(self._name, **self._options)
-        self._empty = self._empty_model()
+        self.config = transformers.AutoConfig.from_pretrained(self._base.name, **self._base.options)
+        self._kind, self._empty = self._class_and_empty_model()
         self.planned_blocks = find_blocks(self._empty)
         unfuse_experts(self._empty, lambda path: path.startswith(f"{self.planned_blocks.path}."))
 
     def tokenizer(self) -> Any:
-        name = self._tokenizer_name
-        return None if name is None else transformers.AutoTokenizer.from_pretrained(name, **self._options)
+        """An adapter's own comes first, since fine-tuning may have added tokens or a chat template."""
+        place = next((place for place in (self._named, self._base) if place.files & _TOKENIZER_FILES), None)
+        return None if place is None else transformers.AutoTokenizer.from_pretrained(place.name, **place.options)
 
     def processor_files(self) -> list[Path]:
         """The settings for images or sound."""
-        found = map(source_for(self._name, {}).find, sorted(self._files & _PROCESSOR_FILES))
-        return [path for path in found if path]
+        return [path for path in map(self._base.source.find, sorted(self._base.files & _PROCESSOR_FILES)) if path]
 
     def load(self, scratch: Path) -> tuple[Any, Blocks]:
         """A dense model's weights stay memory maps of its files, which cost no memory before they are read.
 
         transformers 5 would stack an MoE model's experts in memory. If told to offload, it writes them to `scratch`.
         """
-        path, kind = self.planned_blocks.path, type(self._empty)
+        name, path = self._base.name, self.planned_blocks.path
         dtype = "dtype" if is_at_least("transformers", "4.56") else "torch_dtype"
-        options = {dtype: "auto", "config": copy.deepcopy(self.config)}
-        placing: dict[str, Any] = {"device_map": "cpu"}
+        options = {**self._base.options, dtype: "auto", "config": copy.deepcopy(self.config), "device_map": "cpu"}
         if is_at_least("transformers", "5") and not self.is_packed:
-            placing = {"device_map": _all_but_blocks_on_cpu(self._empty, path), "offload_folder": str(scratch)}
+            options.update(device_map=_all_but_blocks_on_cpu(self._empty, path), offload_folder=str(scratch))
         # Only our own layers can be made dense. accelerate would warn of the offloading, which is undone below.
         with substituted(active, kernels="triton"), substituted(logging.getLogger(_DISPATCHER), disabled=True):
-            model, outcome = kind.from_pretrained(self._name, output_loading_info=True, **options, **placing)
+            model, outcome = self._kind.from_pretrained(name, output_loading_info=True, **options)
         if missing := sorted(outcome["missing_keys"]):
-            raise ValueError(f"Cannot quantize {self._name}: its files lack {missing[0]}.")
+            raise ValueError(f"Cannot quantize {name}: its files lack {missing[0]}.")
         _adopt_borrowed_layers(model)
         if self.is_packed and not _can_be_made_dense(model):
-            raise ValueError(f"Cannot quantize {self._name}: it is quantized in a way that we cannot make dense.")
+            raise ValueError(f"Cannot quantize {name}: it is quantized in a way that we cannot make dense.")
         if unhook(model):
             model.tie_weights()
         vars(model).pop("hf_device_map", None)
@@ -91,26 +104,20 @@ class SourceModel:
             forget_quantization(model)
         return model, Blocks(path, model.get_submodule(path))
 
-    def _empty_model(self) -> Any:
-        """Of the class that was saved, since `AutoModelForCausalLM` would drop a vision tower."""
-        config = copy.deepcopy(self.config)
-        saved = getattr(transformers, next(iter(config.architectures or ()), ""), None)
+    def _class_and_empty_model(self) -> tuple[Any, Any]:
+        """The class that was saved, since `AutoModelForCausalLM` would drop a vision tower or a classifier's head.
+
+        An adapter may have been trained without that tower, and then has other paths.
+        """
+        saved = getattr(transformers, next(iter(self.config.architectures or ()), ""), None)
         with torch.device("meta"):
-            if saved is not None and saved.can_generate():
-                return saved._from_config(config)
-            return transformers.AutoModelForCausalLM.from_config(config, **self._options)  # type: ignore[no-untyped-call]
-
-
-def _files_of(name: str, role: str = "") -> set[str]:
-    source = source_for(name, {})
-    try:
-        files = source.list_files()
-    except Unreachable:
-        files = source.list_files()  # now from the cache
-    if CONFIG not in files and ADAPTER_CONFIG not in files:
-        reason = f"no folder has that name. {source.failure}" if source.failure else f"it has no {CONFIG}."
-        raise ValueError(f"{name}{role} cannot be read: {reason}")
-    return set(files)
+            if saved is not None:
+                empty = saved._from_config(copy.deepcopy(self.config))
+                if not self.adapter or self.adapter.keys_below(find_blocks(empty).path):
+                    return saved, empty
+            auto: Any = transformers.AutoModelForCausalLM
+            trust = self._base.options["trust_remote_code"]
+            return auto, auto.from_config(copy.deepcopy(self.config), trust_remote_code=trust)
 
 
 def _adopt_borrowed_layers(model: Any) -> None:
