@@ -15,7 +15,7 @@ from compat_patches.engine.declarations import declared_patches
 from tests.processes import ROOT, run_python
 
 IDS = [patch.id for patch, _ in declared_patches()]
-PACKAGES = ["torch", "triton", "transformers", "autoawq", "auto-gptq", "accelerate", "optimum", "peft"]
+PACKAGES = ["torch", "triton", "transformers", "autoawq", "auto-gptq", "bitsandbytes", "accelerate", "optimum", "peft"]
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Quantizing a dense model in `from_pretrained`, checked against an independent reading of what is then saved."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -12,12 +13,20 @@ from compat_patches.engine import messages
 from compat_patches.engine.settings import active
 from compat_patches.layers.linear import QuantizedLinear
 from compat_patches.patches.probes.gptq_config import TEXTS, quantized
-from compat_patches.patches.probes.tiny import TOKENS, assert_logits, logits, save_tiny_model, tiny_model
+from compat_patches.patches.probes.tiny import (
+    TOKENS,
+    assert_logits,
+    logits,
+    save_tiny_model,
+    tiny_model,
+    tiny_tokenizer,
+)
 from compat_patches.patches.transformers.quantizing.blocks import find_blocks
 from compat_patches.patches.transformers.quantizing.quantizer import SolverQuantizer
 from compat_patches.patches.transformers.quantizing.replay import Replay
 from compat_patches.quantizing import stages
 from tests.patches.libraries import upstream
+from tests.processes import ROOT
 
 from .libraries import dense_tensors, oracle_logits
 
@@ -257,3 +266,15 @@ def test_gptqmodel_gets_the_job_only_when_it_is_asked_for(kernels, quantizer, mo
     monkeypatch.setattr(active, "kernels", kernels)
     request = transformers.GPTQConfig(4, dataset=TEXTS)
     assert type(transformers.quantizers.AutoHfQuantizer.from_config(request, pre_quantized=False)).__name__ == quantizer
+
+
+def test_the_manuals_recipe_saves_a_model_with_its_tokenizer(monkeypatch, tmp_path):
+    (script,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/quantizing.md").read_text("utf-8"), re.DOTALL)
+    folder = save_tiny_model()
+    tiny_tokenizer().save_pretrained(folder)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "calibration.txt").write_text("".join(TEXTS))
+    exec(re.sub(r'(?m)(?<=^name = )".*"', repr(folder), script), {})
+    generate = transformers.pipeline("text-generation", "smol-4bit", device="cpu")
+    assert isinstance(generate.model.model.layers[0].mlp.up_proj, QuantizedLinear)
+    assert mean_error(logits(generate.model), dense_logits(folder)) < 0.25
