@@ -17,7 +17,7 @@ class PackedLookUp(nn.Embedding):
     """Comes just before `nn.Embedding` among a packed module's classes, so that a family's `forward` still runs."""
 
     def forward(self: Any, input: Tensor) -> Tensor:
-        if self.max_norm is not None:  # which writes to the weight, and is refused for that
+        if self.max_norm is not None or not can_look_up(self.layout):  # the first writes to the weight, which raises
             return super().forward(input)
         weight, shape = self._read(None)[0], (*input.shape, self.embedding_dim)
         if not input.numel():

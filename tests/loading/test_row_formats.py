@@ -13,6 +13,7 @@ from compat_patches.engine.settings import active
 from compat_patches.layers.linear import PackedModule
 from compat_patches.patches.probes.tiny import logits
 from tests import writers
+from tests.oracle import pack_stream
 from tests.writers import E4M3, compressed_bytes, compressed_nvfp4, fp8, mixture, modelopt_nvfp4, named
 
 from .checkpoints import ON_DISK, Checkpoint, make_with
@@ -24,6 +25,11 @@ has_fp8 = pytest.mark.skipif(transformers.__version__ < "5" or torch.cuda.is_ava
 def by_blocks_of_modelopt(weight):
     codes, scales, exact = writers.eight_bit(weight, (32, 32))
     return codes, scales[:, None, :, None], exact
+
+
+def in_words_with_one_scale(weight):
+    codes, scale, exact = writers.eight_bit(weight, dtype=torch.int8, scale_dtype=torch.float16)
+    return pack_stream(codes.int() + 128, 8), scale.flatten(), exact
 
 
 def deepseeks_fp4(weight):
@@ -61,6 +67,11 @@ WRITERS = {
     "int8 by tensor": compressed_bytes(torch.int8, "tensor"),
     "int8 with zero points": compressed_bytes(torch.int8, "group", symmetric=False),
     "int8 with one zero point": compressed_bytes(torch.int8, "tensor", symmetric=False),
+    "packed, by tensor": named(
+        in_words_with_one_scale,
+        ("weight_packed", "weight_scale"),
+        writers.compressed_rows("pack-quantized", num_bits=8, type="int", strategy="tensor"),
+    ),
     "NVFP4, FP8 and int4": mixture(
         mixture(compressed_nvfp4(), compressed_bytes(), "self_attn"),
         writers.compressed_tensors(),

@@ -71,7 +71,7 @@ class CompressedTensorsScheme(Scheme):
                 continue
             if (bits := weights.get("num_bits", 8)) not in _BITS:
                 return f"the weights of {name} have {bits} bits"
-            if (strategy := _strategy(weights)) not in ("group", "channel"):
+            if (strategy := _strategy(weights)) not in ("group", "channel", "tensor"):
                 return f"the weights of {name} have the strategy {strategy}"
             if not _is_int(weights):
                 return f"the type of the weights of {name} is not int"
@@ -161,11 +161,9 @@ def _storage(weights: Weights, in_features: int, out_features: int, tensors: Lay
         zero_point_type = None if weights.get("symmetric", True) else torch.int32
     bits, has_g_idx = 8 if CODES in tensors else weights.get("num_bits", 8), _has_g_idx(weights, tensors)
     layout = GptqLayout(bits, in_features, out_features, size, zero_offset=0)
-    if CODES not in tensors:
-        return CompressedTensorsStorage(layout, zero_point_type, has_g_idx)
-    scale = tensors.get("weight_scale")
-    lone_shape = tuple(scale.shape) if scale is not None and scale.numel() == 1 else None
-    return SignedBytesStorage(layout, zero_point_type, has_g_idx, lone_shape)
+    kind, scale = SignedBytesStorage if CODES in tensors else CompressedTensorsStorage, tensors.get("weight_scale")
+    is_lone = _strategy(weights) == "tensor" and scale is not None and scale.numel() == 1
+    return kind(layout, zero_point_type, has_g_idx, tuple(tensors["weight_scale"].shape) if is_lone else None)
 
 
 def _needs_more_than_scales(groups: list[Weights], tensors: LayerTensors) -> bool:

@@ -1,7 +1,7 @@
 """compressed-tensors' `pack-quantized`, which is `gptq_v2` with every matrix transposed.
 
     weight_packed      int32 [N, K * bits / 32]
-    weight_scale       float [N, groups]
+    weight_scale       float [N, groups], or [1] for the whole tensor
     weight_zero_point  int32 [N * bits / 32, groups], or in early releases int8 [N, groups]. Absent if symmetric
     weight_g_idx       int32 [K], only with `actorder: group`
     weight_shape       [N, K]
@@ -48,45 +48,6 @@ class SignedZeros(Transform):
         return signed.to(torch.int8).T
 
 
-@dataclass(frozen=True)
-class CompressedTensorsStorage(Storage):
-    tensor_names: ClassVar = {
-        "qweight": "weight_packed",
-        "scales": "weight_scale",
-        "zeros": "weight_zero_point",
-        "g_idx": "weight_g_idx",
-    }
-
-    layout: AffineLayout
-    zero_point_type: torch.dtype | None  # None if no zero points are stored
-    has_g_idx: bool
-
-    def parts(self) -> dict[str, Part]:
-        parts = {"weight_packed": Part("qweight", Transposed()), "weight_scale": Part("scales", Transposed())}
-        if self.zero_point_type is not None:
-            is_signed = self.zero_point_type is torch.int8
-            parts["weight_zero_point"] = Part("zeros", SignedZeros(self.layout) if is_signed else Transposed())
-        return {**parts, "weight_g_idx": Part("g_idx")} if self.has_g_idx else parts
-
-    def specs(self) -> dict[str, TensorSpec]:
-        specs = {
-            name: TensorSpec(spec.shape[::-1], spec.dtypes, castable=spec.castable)
-            for name, spec in super().specs().items()
-        }
-        if self.zero_point_type is torch.int8:
-            specs["weight_zero_point"] = TensorSpec(specs["weight_scale"].shape, (torch.int8,))
-        return specs
-
-    def records(self) -> Mapping[str, object]:
-        unused = ACTIVATION_SCALES if self.has_g_idx else ("weight_g_idx", *ACTIVATION_SCALES)  # that may be all -1
-        return {"weight_shape": [self.layout.out_features, self.layout.in_features], **dict.fromkeys(unused)}
-
-    def implied(self, device: torch.device) -> dict[str, Tensor]:
-        if self.zero_point_type is not None:
-            return {}
-        return {"zeros": symmetric_zeros(self.layout.bits, self.layout.groups, self.layout.out_features, device)}
-
-
 class SignedBytes(Transform):
     def apply(self, stored: Tensor) -> Tensor:
         return (stored ^ -128).contiguous().view(torch.int32).T
@@ -111,19 +72,59 @@ class ForEachOutput(Transform):
 
 
 @dataclass(frozen=True)
+class CompressedTensorsStorage(Storage):
+    tensor_names: ClassVar = {
+        "qweight": "weight_packed",
+        "scales": "weight_scale",
+        "zeros": "weight_zero_point",
+        "g_idx": "weight_g_idx",
+    }
+
+    layout: AffineLayout
+    zero_point_type: torch.dtype | None  # None if no zero points are stored
+    has_g_idx: bool
+    lone_shape: tuple[int, ...] | None = None  # of the scale and the zero point, if the whole tensor has one
+
+    def parts(self) -> dict[str, Part]:
+        parts = {
+            "weight_packed": Part("qweight", Transposed()),
+            "weight_scale": Part("scales", self._spread(Transposed())),
+        }
+        if self.zero_point_type is not None:
+            transform = SignedZeros(self.layout) if self.zero_point_type is torch.int8 else Transposed()
+            parts["weight_zero_point"] = Part("zeros", self._spread(transform))
+        return {**parts, "weight_g_idx": Part("g_idx")} if self.has_g_idx else parts
+
+    def specs(self) -> dict[str, TensorSpec]:
+        specs = {
+            name: TensorSpec(spec.shape[::-1], spec.dtypes, castable=spec.castable)
+            for name, spec in super().specs().items()
+        }
+        if self.lone_shape is not None:
+            specs["weight_scale"] = specs["weight_scale"]._replace(shape=self.lone_shape)
+        if self.zero_point_type is torch.int8:
+            specs["weight_zero_point"] = TensorSpec(specs["weight_scale"].shape, (torch.int8,))
+        return specs
+
+    def records(self) -> Mapping[str, object]:
+        unused = ACTIVATION_SCALES if self.has_g_idx else ("weight_g_idx", *ACTIVATION_SCALES)  # that may be all -1
+        return {"weight_shape": [self.layout.out_features, self.layout.in_features], **dict.fromkeys(unused)}
+
+    def implied(self, device: torch.device) -> dict[str, Tensor]:
+        if self.zero_point_type is not None:
+            return {}
+        return {"zeros": symmetric_zeros(self.layout.bits, self.layout.groups, self.layout.out_features, device)}
+
+    def _spread(self, then: Transform) -> Transform:
+        return then if self.lone_shape is None else ForEachOutput(then, self.layout.out_features, self.lone_shape)
+
+
 class SignedBytesStorage(CompressedTensorsStorage):
     """`int-quantized` with zero points or act-order. The codes are int8 [N, K], and so four to a word of the layout."""
 
-    lone_shape: tuple[int, ...] | None  # of the scale, if the whole tensor has one
-
     def parts(self) -> dict[str, Part]:
         _, *others = super().parts().items()
-        if (shape := self.lone_shape) is not None:
-            outputs = self.layout.out_features
-            others = [(name, Part(own, then and ForEachOutput(then, outputs, shape))) for name, (own, then) in others]
         return {CODES: Part("qweight", SignedBytes()), **dict(others)}
 
     def specs(self) -> dict[str, TensorSpec]:
-        specs = {**super().specs(), CODES: TensorSpec(self.layout.shape[::-1], (torch.int8,))}
-        lone = specs.keys() & {"weight_scale", "weight_zero_point"} if self.lone_shape is not None else ()
-        return {**specs, **{name: specs[name]._replace(shape=self.lone_shape or ()) for name in lone}}
+        return {**super().specs(), CODES: TensorSpec(self.layout.shape[::-1], (torch.int8,))}
