@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import torch
@@ -37,8 +38,8 @@ def _compiled_forward(layer: Any, x: Tensor, weight_of: Any) -> Tensor | None:
     if (weight := weight_of(layer)) is None:
         return None
     layout, dtypes = weight.layout, tuple([tensor.dtype for tensor in weight.tensors.values()])
-    is_ours = _runs_on_triton(layout.name, layout.arguments(), dtypes, x.dtype, weight.device)
-    return quantized_linear(x, weight) if is_ours else None
+    sizes = tuple([operator.index(size) for size in layout.arguments()])  # `dynamic=True` may have made them symbols
+    return quantized_linear(x, weight) if _runs_on_triton(layout.name, sizes, dtypes, x.dtype, x.device) else None
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

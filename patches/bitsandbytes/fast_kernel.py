@@ -89,7 +89,7 @@ class _FourBits:
             return None
         tensors, nested = {"codes": self.weight, "absmax": state.absmax}, state.state2
         if nested is not None:
-            tensors.update(nested_table=nested.code, nested_absmax=nested.absmax, nested_offset=state.offset)
+            tensors.update({"nested_table": nested.code, "nested_absmax": nested.absmax, "nested_offset": state.offset})
         layout = BnbLayout(
             *(4, self.in_features, self.out_features, state.blocksize),
             is_nf4=int(state.quant_type == "nf4"),

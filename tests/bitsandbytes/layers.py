@@ -4,6 +4,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 import bitsandbytes as bnb
+import pytest
 import torch
 
 from tests.conftest import GPUS
@@ -13,6 +14,8 @@ K, N = 128, 64
 
 
 def four_bits(dtype=torch.float16, bias=False, blocksize=64, inputs=K, **settings):
+    if settings.get("quant_type") == "fp4" and not GPUS and bnb.__version__ < "0.47":
+        pytest.skip("this bitsandbytes makes FP4 only on a GPU")
     layer = bnb.nn.Linear4bit(inputs, N, bias, **{"compute_dtype": dtype, "quant_type": "nf4", **settings})
     layer.weight.blocksize = blocksize
     return _quantized(layer, dtype)

@@ -88,6 +88,7 @@ def test_upstreams_code_runs_on_request(make, patch_id, patches):
 )
 def test_the_result_has_the_inputs_dtype(given, compute, used):
     layer, x = four_bits(compute_dtype=compute, bias=True), inputs(*SOME_ROWS, dtype=given)
+    layer.compute_type_is_set = compute is not None  # bitsandbytes 0.46 would take the first input's dtype
     with upstreams_products() as upstream:
         out = layer(x)
     assert upstream.called == (used is None)
@@ -119,7 +120,7 @@ def _write_offset(layer):
 
 
 def _swap_state(layer):
-    layer.weight.quant_state = four_bits(quant_type="fp4", blocksize=128).weight.quant_state
+    layer.weight.quant_state = four_bits(blocksize=128).weight.quant_state
 
 
 def _swap_scales(layer):
@@ -215,9 +216,13 @@ def test_a_view_of_flat_storage_that_is_freed_between_the_passes():
 
 
 @both_kinds
-def test_torch_compile_makes_one_graph_with_our_operator(make):
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_torch_compile_makes_one_graph_with_our_operator(make, dynamic):
+    torch._dynamo.reset()
     layer, x, graphs = make(), inputs(*SOME_ROWS), []
     out = check_ours(layer, x)
-    compiled = torch.compile(layer, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    compiled = torch.compile(
+        layer, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True, dynamic=dynamic
+    )
     assert torch.equal(compiled(x), out)
     assert "compat_patches.matmul" in graphs[0].code
