@@ -24,6 +24,7 @@ from compat_patches.record import Unrecognised
 from .._shared.kernel_choice import offer_kernels
 
 _HALVES = (torch.float16, torch.bfloat16)
+_CAN_COMPILE_FOUR_BITS = torch.__version__ >= "2.8"  # before, dynamo takes a `Params4bit` for no tensor
 
 
 def replace_four_bits(module: ModuleType, editor: Editor) -> None:
@@ -32,6 +33,8 @@ def replace_four_bits(module: ModuleType, editor: Editor) -> None:
 
     def layer_forward(original: Function) -> Function:
         def forward(self: Any, x: Tensor) -> Any:
+            if not _CAN_COMPILE_FOUR_BITS and is_compiling():
+                return original(self, x)
             if getattr(self.weight, "quant_state", None) is None:  # FSDP has put a view of its flat storage there
                 recover_state(self)
             if not self.compute_type_is_set and x.dtype is not torch.float16:  # for float16 it only warns of its speed
