@@ -60,7 +60,7 @@ class Adapter:
 
 def _untie(model: Any) -> None:
     head, weight = model.get_output_embeddings(), model.get_input_embeddings().weight
-    if getattr(head, "weight", None) is weight:
+    if head is not None and head.weight is weight:
         head.weight = nn.Parameter(weight.detach().clone())
         for module in model.modules():
             if hasattr(getattr(module, "config", None), "tie_word_embeddings"):
