@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ TEXTS = ["".join(chr(token - 1) for token in row) for row in TOKENS.tolist()]  #
 
 def quantize_gptq() -> None:
     upstream("transformers.quantizers")
+    sys.modules["gptqmodel"] = None  # type: ignore[assignment]  # the fault shows where it is missing
     folder = save_tiny_model()
     expected = logits(transformers.AutoModelForCausalLM.from_pretrained(folder, torch_dtype=torch.float32))
     model = quantized(folder, {"device_map": "auto"})
