@@ -111,7 +111,8 @@ class _FourBits:
         if (state := _quant_state(self)) is None:
             return []
         is_repacked, nested = vars(state).get("packing_format_for_cpu"), state.state2
-        own = [self.compute_dtype, state.quant_type, state.blocksize, state.shape, is_repacked, state.absmax]
+        view = vars(self).get("weight")  # FSDP may put its own there, as a plain attribute
+        own = [view, self.compute_dtype, state.quant_type, state.blocksize, state.shape, is_repacked, state.absmax]
         return own if nested is None else [*own, state.offset, nested.blocksize, nested.code, nested.absmax]
 
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from compat_patches.layers.experts import Experts, GatedExpert
-from compat_patches.layers.moe import grouped_forward
+from compat_patches.layers.moe import bind_experts, grouped_forward
 
 from .layers import DEVICE, N, assert_near, dense_weight, eight_bits, four_bits
 
@@ -38,14 +38,24 @@ def test_the_product_and_its_gradient(make, patches):
     assert_near(*(torch.autograd.grad(out.sum(), x)[0] for out in (got, want)))
 
 
-def test_new_scales_are_noticed(patches):
-    experts, (x, ids, shares) = experts_of(four_bits), routed()
-    with pytest.MonkeyPatch.context() as idle:
-        idle.setattr("compat_patches.kernels.triton.moe.MoeKernel.run", lambda *args: x)
-        assert grouped_forward(experts, x, ids, shares) is x
+def test_new_scales_are_noticed_for_a_single_token(patches):
+    experts, token = experts_of(four_bits), routed()[0][:1]
+    binding = bind_experts(experts)
+    assert binding.obstacle is None and binding.is_current(experts, token)
     state = experts[1].up_proj.weight.quant_state
-    state.offset = state.offset * 3
-    assert_near(grouped_forward(experts, x, ids, shares), expected(experts, x, ids, shares))
+    kept, state.offset = state.offset, state.offset * 3
+    assert kept is not state.offset and not binding.is_current(experts, token)
+
+
+def test_a_view_that_fsdp_leaves_as_a_plain_attribute_is_watched(patches):
+    experts = experts_of(four_bits)
+    layer = experts[0].up_proj
+    codes = layer._parameters.pop("weight").data
+    layer.weight = codes
+    binding = bind_experts(experts)
+    assert binding.obstacle is None and binding.snapshot.is_current()
+    layer.weight = codes.clone()
+    assert not binding.snapshot.is_current()
 
 
 def test_an_expert_with_a_bias_is_left_to_the_loop(patches):
