@@ -186,7 +186,7 @@ def test_what_would_change_the_weights_is_refused_by_name(writer, changes, error
 def test_a_caller_may_ask_for_transformers_own_layers_unless_they_would_be_wrong(tmp_path, monkeypatch):
     even, short = (make_with(fp8((size, size)), tmp_path / str(size), num_hidden_layers=1) for size in (32, 96))
     monkeypatch.setattr(active, "kernels", "upstream")
-    assert type(even.check().get_submodule(LAYER)) is torch.nn.Linear
+    assert type(even.check(torch_dtype=torch.float32).get_submodule(LAYER)) is torch.nn.Linear
     assert isinstance(short.check().get_submodule(LAYER), PackedModule)
 
 
@@ -195,7 +195,7 @@ def test_transformers_reads_what_our_layers_have_no_place_for(tmp_path, capsys):
     checkpoint = make_with(fp8(), tmp_path, num_hidden_layers=1)
     with checkpoint.editing_tensors() as tensors:
         tensors |= {key.replace("up_proj", "spare"): t.clone() for key, t in tensors.items() if "up_proj" in key}
-    assert type(checkpoint.check().get_submodule(LAYER)) is torch.nn.Linear
+    assert type(checkpoint.check(torch_dtype=torch.float32).get_submodule(LAYER)) is torch.nn.Linear
     assert main(["check", str(tmp_path), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["loader"] == "transformers"
 
