@@ -9,6 +9,14 @@ from tests.loading.test_stacks import CASES, make_stacked
 
 from .runs import STEPS, check_eager, check_fast, load
 
+EAGER = {
+    "mamba": {},
+    "falcon": {"alibi": True},
+    "bloom": {},
+    "llama": {"use_cache": False},
+    "recurrent_gemma": {"num_hidden_layers": 4, "lru_width": 64},
+}
+
 
 def assert_forecast(model, is_fast):
     assert (obstacle_in_family(model) is None) == is_fast
@@ -21,7 +29,7 @@ def test_gpt_oss_from_its_own_files_is_fast(tmp_path):
     check_fast(model if GPUS else model._apply(lambda tensor: tensor.clone()), steps=STEPS if GPUS else 2)
 
 
-@pytest.mark.parametrize(("family", "settings"), [("mamba", {}), ("falcon", {"alibi": True})])
+@pytest.mark.parametrize(("family", "settings"), EAGER.items())
 def test_a_family_that_runs_eagerly(family, settings, tmp_path):
     model = load(tmp_path, family, **settings)
     assert_forecast(model, is_fast=False)

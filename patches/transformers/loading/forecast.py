@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 
 import compat_patches
 from compat_patches.checkpoints.build import PackedLayer
+from compat_patches.checkpoints.dialects.known_settings import names
 from compat_patches.decoding import eligibility
 from compat_patches.engine.settings import active
 from compat_patches.formats.cpu_layouts import CpuLayout
@@ -28,6 +30,16 @@ from compat_patches.record import APPLIED, WAITING
 from ..generation.frontend import TransformersFrontend
 
 FAST = "fast: its steps are replayed as a CUDA graph, if the first capture agrees with the eager model"
+# What only a running step shows, by `model_type`.
+_SEEN_TO_RUN_EAGERLY = {
+    "its KV cache is compressed": names(
+        "axk2 deepseek_v32 deepseek_v4 glm_moe_dsa hy_v4 mistral_large4 qwen4 qwen4_moe qwen4_moe_text qwen4_text"
+    ),
+    "its step reads a value on the host": names("big_bird git jetmoe megatron-bert rembert xglm"),
+    "it keeps state outside an ordinary KV cache": names("dory minimax recurrent_gemma unlimited_ocr"),
+    "its attention is of a kind of its own": names("diffllama doge gpt_neox_japanese hrm_text inkling_text"),
+}
+_DEPENDS_ON_THE_RELEASE = names("falcon gptj opt")
 
 
 def first_device() -> torch.device:
@@ -79,7 +91,11 @@ def speed_of_generate(model: Any, in_layers: str | None, will_fit: bool) -> str 
     )
     offloaded = not will_fit and "some of its layers will be offloaded"
     obstacle = here or in_layers or offloaded or obstacle_in_family(model)
-    return f"at transformers' usual speed, because {obstacle}" if obstacle else FAST
+    if obstacle:
+        return f"at transformers' usual speed, because {obstacle}"
+    if not type(model).__module__.startswith("transformers.") or model.config.model_type in _DEPENDS_ON_THE_RELEASE:
+        return "not known for this family's code. After a first call, `compat_patches.status()` tells"
+    return FAST
 
 
 def obstacle_in_family(model: Any) -> str | None:
@@ -90,6 +106,13 @@ def obstacle_in_family(model: Any) -> str | None:
         return "it has no attention"
     if not getattr(model, "_supports_default_dynamic_cache", lambda: True)():
         return "its cache is of a class of its own"
+    if getattr(model.generation_config, "use_cache", None) is False:
+        return "its config turns the KV cache off"
+    if "position_ids" not in inspect.signature(model.forward).parameters:
+        return "the model is given no position_ids"
+    for reason, families in _SEEN_TO_RUN_EAGERLY.items():
+        if not families.isdisjoint([config.model_type, model.config.model_type]):
+            return reason
     modules = dict(modules_outside_experts(model))
     if any(map(has_packed_experts, modules.values())):
         if model.dtype not in (torch.float16, torch.bfloat16):

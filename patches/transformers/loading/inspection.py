@@ -6,7 +6,7 @@ import logging
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -136,7 +136,7 @@ def _inspect_for_upstream(source: Source, checkpoint: Checkpoint, reason: str, r
         quantizer.validate_environment(device_map=None, torch_dtype=None, dtype=None, weights_only=True)
         if method == "bitsandbytes" and not why_off("bitsandbytes.fast-kernel"):
             result.kernels, result.memory_bytes = [kernel_of_bitsandbytes()], result.weight_bytes
-            _add_speed(result, empty_model(source), None)
+            _add_speed(result, source, empty_model(source), None)
         else:
             _leave_to_upstreams_layers(result, is_expanded=method != "bitsandbytes")
     else:
@@ -193,7 +193,7 @@ def _inspect_packed(found: Found, result: Inspection) -> None:
     result.weight_only = scheme.rounds_activations
     result.weight_bytes, result.memory_bytes = sum(checkpoint.tensors[key].nbytes for key in names), memory_of(model)
     result.kernels = kernels_of(layers, act_order, model.dtype)
-    _add_speed(result, model, obstacle_in_layers(layers, act_order, model.dtype))
+    _add_speed(result, found.source, model, obstacle_in_layers(layers, act_order, model.dtype))
 
 
 def _leave_to_upstreams_layers(result: Inspection, is_expanded: bool) -> None:
@@ -206,7 +206,10 @@ def _leave_to_upstreams_layers(result: Inspection, is_expanded: bool) -> None:
         result.unchecked.append("the memory, since transformers' loader may make the weights dense")
 
 
-def _add_speed(result: Inspection, model: Any, in_layers: str | None) -> None:
+def _add_speed(result: Inspection, source: Source, model: Any, in_layers: str | None) -> None:
+    with suppress(OSError, ValueError):  # a load prefers this file to config.json, and does without it
+        if model.can_generate() and (saved := source.read_json("generation_config.json")):
+            model.generation_config.use_cache = saved.get("use_cache", True)
     free = sum(gpu["free_bytes"] for gpu in result.gpus)
     result.generate = speed_of_generate(model, in_layers, will_fit=(result.memory_bytes or 0) <= free)
 
