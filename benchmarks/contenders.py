@@ -245,7 +245,8 @@ def formats() -> list[Contender]:
 
 
 def floats_and_bytes() -> list[Contender]:
-    """The formats that are stored row by row, in bfloat16 as their models are, and bitsandbytes' layer in float16."""
+    """The formats that are stored row by row, in bfloat16 if the GPU has it, and bitsandbytes' layer in float16."""
+    dtype = torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16
     kinds = {
         "NVFP4": ("nvfp4-multiplied", {"quant_method": "modelopt", "quant_algo": "nvfp4"}, "weight_scale"),
         "MXFP4": ("mxfp4", {"quant_method": "mxfp4"}, "weight_scale"),
@@ -256,7 +257,7 @@ def floats_and_bytes() -> list[Contender]:
     found = [Contender("NF4, ours", bitsandbytes, True), Contender("NF4, bitsandbytes", bitsandbytes)]
     found *= installed("bitsandbytes")
     for name, (kind, settings, scales) in kinds.items():
-        found.append(Contender(f"{name}, ours", functools.partial(in_rows, kind), True, torch.bfloat16))
+        found.append(Contender(f"{name}, ours", functools.partial(in_rows, kind), True, dtype))
         if settings and installed("humming"):
             build = functools.partial(humming_rows, kind, settings, ("weight", scales, "weight_scale_2"))
             found.append(Contender(f"{name}, Humming", build, dtype=torch.bfloat16))

@@ -125,6 +125,8 @@ def main() -> None:
     if not torch.cuda.is_available() or not (arguments.formats or arguments.floats or contenders.ours()):
         parser.error("this needs an NVIDIA GPU, and without --formats or --floats also autoawq or auto-gptq")
 
+    if arguments.as_card:
+        pretend_to_be(arguments.as_card)
     tables = {"Standard shapes": (contenders.ours() + contenders.peers(), STANDARD_SHAPES, STANDARD_ROWS)}
     if arguments.formats:
         tables = {"Formats": (contenders.formats(), STANDARD_SHAPES, (1, 16, 128))}
@@ -138,8 +140,6 @@ def main() -> None:
     if arguments.all:
         tables["Other shapes, odd row counts"] = (contenders.ours() + contenders.peers()[:1], OTHER_SHAPES, ODD_ROWS)
 
-    if arguments.as_card:
-        pretend_to_be(arguments.as_card)
     print(machine(), f"with the code for sm_{arguments.as_card}" if arguments.as_card else "")
     use_capturable_stream()
     torch.manual_seed(0)

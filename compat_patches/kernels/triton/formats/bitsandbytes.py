@@ -12,21 +12,22 @@ from torch import Tensor
 
 from ....formats import BnbLayout, Layout
 from ..language.fragments import load_bits
-from ..language.half2 import mask_and_set, pick_bytes
-from ..language.tile_ops import in_register, quotient
+from ..language.half2 import pick_bytes, select_bits
+from ..language.tile_ops import INTERPRETED, in_register, quotient
 from ..runtime.trial import Trial
 from .rows import RowTiling
+from .tiles import Tile
 
 
 @triton.jit
-def look_up(places: tl.tensor, halves: tl.tensor, PLANE: tl.constexpr) -> tl.tensor:
+def look_up(places: tl.tensor, is_second: tl.tensor, PLANE: tl.constexpr) -> tl.tensor:
     """One byte of the values of four codes. PLANE is that byte of all sixteen values, as one number.
 
     A look-up reaches eight bytes. So the codes' low three bits choose in both halves, and their top bits among those.
     """
     first = pick_bytes(in_register(word_of(PLANE, 0, places)), word_of(PLANE, 1, places), places)
     second = pick_bytes(in_register(word_of(PLANE, 2, places)), word_of(PLANE, 3, places), places)
-    return pick_bytes(first, second, halves)
+    return select_bits(is_second, second, first)
 
 
 @triton.jit
@@ -35,20 +36,32 @@ def word_of(PLANE: tl.constexpr, INDEX: tl.constexpr, like: tl.tensor) -> tl.ten
 
 
 @triton.jit
-def two_pairs(places: tl.tensor, halves: tl.tensor, DTYPE: tl.constexpr, META: tl.constexpr) -> tl.tensor:
+def two_pairs(places: tl.tensor, is_second: tl.tensor, DTYPE: tl.constexpr, META: tl.constexpr) -> tl.tensor:
     """For the four codes in the low half. The first of a pair is the higher nibble."""
     LOW: tl.constexpr = META.value.LOW_FP16 if DTYPE == tl.float16 else META.value.LOW_BF16
     HIGH: tl.constexpr = META.value.HIGH_FP16 if DTYPE == tl.float16 else META.value.HIGH_BF16
-    low, high = look_up(places, halves, LOW), look_up(places, halves, HIGH)
+    low, high = look_up(places, is_second, LOW), look_up(places, is_second, HIGH)
     return pick_bytes(low, high, 0x4051), pick_bytes(low, high, 0x6273)
 
 
 @triton.jit
 def table_pairs(codes: tl.tensor, high: tl.tensor, DTYPE: tl.constexpr, META: tl.constexpr) -> tl.tensor:
-    places, halves = codes & 0x77777777, mask_and_set(codes >> 1, 0x44444444, 0x32103210)
-    p0, p1 = two_pairs(places, halves, DTYPE, META)
-    p2, p3 = two_pairs(places >> 16, halves >> 16, DTYPE, META)
+    """Each code's top bit is spread over a byte, as the sign of a byte of `even` or of `codes`."""
+    places, even = codes & 0x77777777, codes << 4
+    p0, p1 = two_pairs(places, pick_bytes(even, codes, 0xD9C8), DTYPE, META)
+    p2, p3 = two_pairs(upper_half(places), pick_bytes(even, codes, 0xFBEA), DTYPE, META)
     return p0, p1, p2, p3
+
+
+@triton.jit
+def upper_half(words: tl.tensor) -> tl.tensor:
+    """By a product. The unit that shifts is the one that looks up, and it sets the pace."""
+    if INTERPRETED:
+        words >>= 16
+    else:
+        factor = in_register(word_of(2**16, 0, words))
+        words = tl.inline_asm_elementwise("mul.hi.u32 $0, $1, $2;", "=r,r,r", [words, factor], tl.int32, True, 1)
+    return words
 
 
 @triton.jit
@@ -98,6 +111,10 @@ class BnbTiling(RowTiling):
 
     def obstacle(self) -> str | None:
         return "the Triton kernels read blocks of 32 weights or more" if self.longest_run() < 32 else None
+
+    def diagonal_tile(self, is_wide: bool) -> Tile:
+        """It waits for arithmetic and not for memory, and a dependent launch costs it a tenth."""
+        return super().diagonal_tile(is_wide)._replace(allows_pdl=False)
 
     def constants(self) -> dict[str, Any]:
         own = {"GROUP_SIZE": self.layout.group_size, "NESTED_SIZE": self.layout.nested_size or 1}

@@ -61,13 +61,13 @@ class RowTiling(Tiling):
     def values_dtype(self, tile: Tile, dtype: torch.dtype) -> torch.dtype:
         return torch.float16 if tile.loop == "gemv" else dtype  # those GPUs have no arithmetic in bfloat16
 
-    def usable_tiles(self, gpu: GpuInfo, dtype: torch.dtype) -> tuple[Tile, ...]:
+    def usable_tiles(self, gpu: GpuInfo, dtype: torch.dtype, width: int) -> tuple[Tile, ...]:
         """The fragments' loop has tensor cores on a T4 too, in every release of Triton."""
         if dtype is torch.float32:
             return ()
         if gpu.capability < (7, 5) or (gpu.capability == (7, 5) and dtype is torch.bfloat16):
             return self.gemv_tiles()
-        tiles = (self.diagonal_tile(), *self.fragment_tiles())
+        tiles = (self.diagonal_tile(is_wide=width >= 128 * gpu.multiprocessors), *self.fragment_tiles())
         if gpu.interpreted:  # whose time goes by the number of programs
             return tuple(tile._replace(block_n=64, block_k=tile.block_k // tile.warps * 2, warps=2) for tile in tiles)
         return tiles
@@ -75,11 +75,15 @@ class RowTiling(Tiling):
     def gemv_tiles(self) -> tuple[Tile, ...]:
         return (Tile(1, 8, 512, warps=4, stages=1, resident=7, unpacking=23, loop="gemv"),)
 
-    def diagonal_tile(self) -> Tile:
-        """With the most warps that are idle for less than an eighth of their steps."""
+    def diagonal_tile(self, is_wide: bool) -> Tile:
+        """With the most warps that are idle for less than an eighth of their steps.
+
+        A wide layer fills the GPU with programs of one warp, which leave most time for decoding 4-bit codes.
+        """
         each = 4096 // self.layout.bits  # inputs of a warp in a step
         steps = ceil_div(self.layout.in_features, each)
-        warps = next(count for count in (4, 2, 1) if 7 * (-steps % count) < steps)
+        counts = (1,) if is_wide and self.layout.bits == 4 else (4, 2, 1)
+        warps = next(count for count in counts if 7 * (-steps % count) < steps)
         return Tile(1, 4, warps * each, warps, stages=1, loop="diagonal", registers=64)
 
     def fragment_tiles(self) -> tuple[Tile, ...]:

@@ -180,8 +180,8 @@ class Tiling(ABC):
             return ((trial.uniform(*shape) + 0.5) / (8 << self.layout.bits)).to(dtype)
         return trial.integers(math.prod(shape) * dtype.itemsize, below=256, dtype=torch.uint8).view(dtype).view(shape)
 
-    def usable_tiles(self, gpu: GpuInfo, dtype: torch.dtype) -> tuple[Tile, ...]:
-        """Without tensor cores, a tile of several rows is slower than dequantizing the weight."""
+    def usable_tiles(self, gpu: GpuInfo, dtype: torch.dtype, width: int) -> tuple[Tile, ...]:
+        """For a launch with `width` outputs. Without tensor cores, dequantizing beats a tile of several rows."""
         tiles = self.tiles(gpu) if dtype is not torch.float32 else ()
         return tiles if gpu.has_tensor_cores(dtype) else tuple(tile for tile in tiles if tile.loop == "gemv")
 

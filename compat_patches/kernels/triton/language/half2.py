@@ -32,6 +32,18 @@ def pick_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tenso
 
 
 @triton.jit
+def select_bits(mask: tl.tensor, ones: tl.tensor, zeros: tl.tensor) -> tl.tensor:
+    """The bits of `ones` where the mask is set, and else those of `zeros`, in one instruction."""
+    if INTERPRETED:
+        bits = ones & mask | zeros & (mask ^ -1)
+    else:
+        bits = tl.inline_asm_elementwise(
+            "lop3.b32 $0, $1, $2, $3, 0xca;", "=r,r,r,r", [mask, ones, zeros], tl.int32, True, 1
+        )
+    return bits
+
+
+@triton.jit
 def mask_and_set(pairs: tl.tensor, mask: tl.tensor, bits: tl.tensor) -> tl.tensor:
     """pairs & mask | bits, in one instruction."""
     if INTERPRETED:

@@ -114,10 +114,17 @@ def choose_splits(k: int, tile: Tile, programs: int, rows: int, gpu: GpuInfo) ->
         return 1
     slots = tile.resident * gpu.multiprocessors
     # Narrow tiles wait for memory and gain from a few programs too many; wide ones would need a second wave.
-    to_fill = round(slots / programs) if tile.block_m <= 32 else slots // programs
+    to_fill, rounded = slots // programs, round(slots / programs)
+    if tile.block_m <= 32 and (not to_fill or _busiest(programs, rounded, gpu) <= _busiest(programs, to_fill, gpu)):
+        to_fill = rounded
     one_each = min(gpu.multiprocessors // programs, k // tile.shortest)
     several_each = min(to_fill, k // max(tile.shortest, 32 * tile.block_m))
     return max(1, min(max(one_each, several_each), _most_splits(k, rows)))
+
+
+def _busiest(tiles: int, splits: int, gpu: GpuInfo) -> float:
+    """How many whole tiles' work the busiest multiprocessor gets."""
+    return ceil_div(tiles * splits, gpu.multiprocessors) / splits
 
 
 def _most_splits(k: int, rows: int) -> int:

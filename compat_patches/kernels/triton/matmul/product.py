@@ -63,7 +63,7 @@ class Product:
 
     def tiles(self) -> tuple[Tile, ...]:
         """Narrowest first."""
-        tiles = self.tiling.usable_tiles(self.gpu, self.dtype)
+        tiles = self.tiling.usable_tiles(self.gpu, self.dtype, self.shape[1])
         tiles = tuple(tile for tile in tiles if self._column_tiles(tile) <= _MOST_COLUMN_TILES)
         if self.tiling.act_order and self.weights is not Weights.ONE:  # that loop is tuned for one large weight
             return tuple(tile for tile in tiles if tile.loop != "gemv")
