@@ -4,6 +4,7 @@ import ast
 import json
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,10 +17,14 @@ from compat_patches.cli import verify, verify_kernels
 from compat_patches.engine.settings import active
 from compat_patches.kernels import describe_back_end
 from compat_patches.kernels.device import GpuInfo
-from compat_patches.kernels.interface import Unavailable
+from compat_patches.kernels.interface import Unavailable, WeightSpec
 from compat_patches.kernels.triton import catalogue
 from compat_patches.kernels.triton.formats import awq
 from compat_patches.kernels.triton.formats.tiling import Tiling
+from compat_patches.kernels.triton.matmul import checks
+from compat_patches.kernels.triton.matmul.product import Product, Weights
+from compat_patches.kernels.triton.matmul.samples import sample_product
+from compat_patches.kernels.triton.matmul.schedules import PipelinedTile
 from compat_patches.kernels.triton.ops.gather import Gather
 from compat_patches.kernels.triton.ops.norm import RmsNorm
 from compat_patches.kernels.triton.runtime import registry, verdicts
@@ -31,6 +36,7 @@ from compat_patches.probing.process import Crashed
 from tests.conftest import GPUS
 from tests.oracle import assert_product, random_weight
 from tests.processes import ROOT
+from tests.row_oracle import KINDS, random_rows
 
 from .calls import linear
 from .conftest import forget_kernels
@@ -109,6 +115,22 @@ def test_the_examples_pass(share, here):
     here.build(variants)
     assert [variant.failure for variant in variants if variant.failure] == []
     assert {str(variant): fault for variant, fault in zip(variants, here.check(variants)) if fault} == {}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("inputs", [64, 128, 256])
+def test_a_narrow_layers_sample_has_a_step_for_every_program(kind, inputs):
+    """In a pipelined kernel, a program without one would be waited for without end."""
+    gpu, spec = GpuInfo((8, 6), 80, (3, 6)), WeightSpec.of(random_rows(kind, inputs, 64)[0])
+    product = Product((spec,), torch.float16, Weights.ONE, gpu)
+    tile = product.tiles()[1]
+    sample = sample_product(SimpleNamespace(variant=product.variant(tile), device=spec.device, gpu=gpu))
+    assert sample.shape[0] > 1024
+    for each in (product, sample):
+        pipelined = PipelinedTile(16, 64)
+        for schedule in checks._schedules(each, pipelined, 25):
+            shared = each.count_tiles(pipelined, 25) - schedule.data_parallel_tiles
+            assert shared == 0 or shared * each.shape[0] // 64 >= schedule.stream_k_programs
 
 
 @triton.jit

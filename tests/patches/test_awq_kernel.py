@@ -118,5 +118,7 @@ def test_a_compiled_extension_runs_if_it_is_asked_for_or_ours_cannot(patches, mo
 
 def test_with_upstreams_kernels_a_layer_is_still_right(patches, device):
     patches(COMPAT_PATCHES_KERNELS="upstream")
-    assert not hasattr(type(awq_layer(128, 128)[0]), "packed_weight")
-    last_token_of_a_batch(device)
+    layer, weight = awq_layer(128, 128, device=device)
+    assert not hasattr(type(layer), "packed_weight")
+    last_tokens = torch.randn(3, 4, 128, device=device).half()[:, -1:]
+    assert relative_error(layer(last_tokens), last_tokens.double() @ weight.dense) < 5e-3  # it sums in float16

@@ -60,10 +60,7 @@ def _check_layers(trial: Trial, product: Product, tile: AnyTile) -> None:
     if isinstance(tile, Tile):
         launches = [product.tiled_launch(tile, rows, splits) for splits in _splits(product, tile)]
     else:
-        tiles = product.count_tiles(tile, rows)
-        # Whole tiles; two tiles over three programs; two tiles with a group of three each; one with a group of eight.
-        divisions = ((2, tiles), (3, tiles - 2, 3), (6, tiles - 2, 6, 3), (8, tiles - 1, 8, 8))
-        launches = [product.pipelined_launch(Schedule(tile, *division), rows) for division in divisions]
+        launches = [product.pipelined_launch(each, rows) for each in _schedules(product, tile, rows)]
     for launch in launches:
         _expect(trial, launch, x, tensors, want)
 
@@ -94,6 +91,15 @@ def _check_experts(trial: Trial, product: Product, tile: AnyTile) -> None:
     for splits in _splits(product, tile):
         _expect(trial, product.routed_launch(tile, blocks, slots, splits, _EXPERTS, _TOP_K, True), x, tensors, want)
     _expect(trial, product.routed_launch(tile, 4, 4, 1, _EXPERTS, _TOP_K, False), x, tensors, want[:4])
+
+
+def _schedules(product: Product, tile: PipelinedTile, rows: int) -> Iterator[Schedule]:
+    """Whole tiles; two tiles over three programs; two tiles with a group of three each; one with a group of eight."""
+    tiles, steps = product.count_tiles(tile, rows), product.shape[0] // tile.block_k
+    yield Schedule(tile, 2, tiles)
+    for programs, shared, group in ((3, 2, 0), (6, 2, 3), (8, 1, 8)):
+        if programs <= shared * steps:  # the others would wait for ever for a program without a step
+            yield Schedule(tile, programs, tiles - shared, programs, group)
 
 
 def _splits(product: Product, tile: Tile) -> set[int]:

@@ -58,12 +58,16 @@ def _smaller(layout: Layout, axis: int, tile: AnyTile, spec: WeightSpec, trial: 
     else:
         step, least = math.gcd(layout.out_features, 128), tile.block_n + 1
     for size in range(least + -least % step, least + 256 * step, step):
-        other = replace(layout, **{("in_features", "out_features")[axis]: size})
-        if axis == layout.grouped_axis and (spec.act_order or layout.groups == 1):
-            other = replace(other, group_size=min(layout.group_size, 64) if spec.act_order else size)
-        tiling, multiples = tiling_of(other, spec.act_order), other.size_multiples()
-        if not size % multiples[axis] and not tiling.obstacle() and tiling.padded_layout() == other:
-            yield other
+        group_sizes = [layout.group_size]
+        if axis == layout.grouped_axis and spec.act_order:
+            group_sizes = [min(layout.group_size, 64)]
+        elif axis == layout.grouped_axis and layout.groups == 1:  # which most formats' constants tell apart
+            group_sizes = [size, layout.group_size]
+        for group_size in group_sizes:
+            other = replace(layout, group_size=group_size, **{("in_features", "out_features")[axis]: size})
+            tiling, multiples = tiling_of(other, spec.act_order), other.size_multiples()
+            if not size % multiples[axis] and not tiling.obstacle() and tiling.padded_layout() == other:
+                yield other
 
 
 def sample_weight(trial: Trial, spec: WeightSpec) -> SampleWeight:
