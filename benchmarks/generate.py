@@ -23,7 +23,9 @@ import transformers
 import compat_patches
 from compat_patches.layers.linear import QuantizedLinear
 
+from . import limit
 from .contenders import import_layers, installed
+from .family_checkpoints import FAMILIES, write_family
 from .real_shapes import write_checkpoint
 from .timing import machine, wall_seconds
 
@@ -42,6 +44,7 @@ class Script:
 
     def __init__(self, folder: Path) -> None:
         self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, torch_dtype="auto", device_map="cuda")
+        self.limit = limit.tokens_per_second(folder)
         self._lengths = itertools.count(134, -1)  # downwards, so that a static cache need not grow and compile again
 
     def seconds(self, tokens: int = NEW_TOKENS, batch: int = 1, longer_by: int = 0, **options: object) -> float:
@@ -66,7 +69,16 @@ Rows = Iterator["tuple[str, float, str] | None"]
 def greedy(script: Script, label: str) -> Rows:
     yield None
     yield f"{label}, first call", script.seconds(), "s"
-    yield label, script.rate(), "tokens/s"
+    rate = script.rate()
+    yield label, rate, f"tokens/s, {rate / script.limit:.0%} of the bandwidth limit"
+
+
+def with_prompts(script: Script, label: str) -> Rows:
+    yield from greedy(script, label)
+    yield f"{label}, batch 8, left-padded", script.second_rate(batch=8), "tokens/s"
+    for length, longer_by in (("128", 0), ("2,048", 1920)):
+        times = [script.seconds(1, longer_by=longer_by) for _ in range(3)]
+        yield f"{label}, first token after about {length}", min(times) * 1e3, "ms"
 
 
 def cold_cache(script: Script, label: str) -> Rows:
@@ -150,10 +162,11 @@ JOBS = {
     "fp8": Job("FP8", greedy, "fp8"),
     "int8": Job("int8", greedy, "int8"),
     "qwen3-4b": Job("Qwen3-4B, AWQ", greedy, "awq", "Qwen3-4B"),
-    "moe": Job("Qwen3-30B-A3B, GPTQ", greedy, "gptq", "Qwen3-30B-A3B"),
+    "moe": Job("Qwen3-30B-A3B, GPTQ", with_prompts, "gptq", "Qwen3-30B-A3B"),
     "eager": Job("AWQ, `fast-generate` off", eager),
     "fp16": Job("fp16", fp16, "fp16"),
     "autoawq": Job("AutoAWQ's layers, without the import", autoawq),
+    **{name.lower(): Job(name, with_prompts, method, name) for name, (_, method, *_) in FAMILIES.items()},
 }
 
 
@@ -172,7 +185,7 @@ def work(name: str, folder: Path, triton_cache: Path, parent: Connection) -> Non
 def start(name: str, temporary: Path) -> Connection:
     """The jobs that are timed from their first call share a Triton cache, which the first of them fills."""
     job, context = JOBS[name], multiprocessing.get_context("spawn")
-    cache = temporary / ("cache" if job.rows in (cold_cache, every_use, greedy) else f"cache-{name}")
+    cache = temporary / ("cache" if job.rows in (cold_cache, every_use, greedy, with_prompts) else f"cache-{name}")
     ours, theirs = context.Pipe()
     context.Process(target=work, args=(name, temporary / f"{job.model}-{job.method}", cache, theirs)).start()
     return ours
@@ -180,7 +193,11 @@ def start(name: str, temporary: Path) -> Connection:
 
 def measure(names: list[str], temporary: Path) -> Rows:
     def write_and_start(model: str, method: str) -> dict[str, Connection]:
-        write_checkpoint(temporary / f"{model}-{method}", model, method)
+        folder = temporary / f"{model}-{method}"
+        if model in FAMILIES:
+            write_family(folder, model)
+        else:
+            write_checkpoint(folder, model, method)
         return {name: start(name, temporary) for name in names if JOBS[name][2:] == (method, model)}
 
     checkpoints = {(JOBS[name].model, JOBS[name].method) for name in names}
@@ -215,10 +232,12 @@ def main() -> None:
     names = options.only or [name for name in JOBS if installed(NEEDS.get(name, "torch"))]
     print(f"{machine()}, transformers {transformers.__version__}\n\n| {LLAMA} unless named | |\n|---|---|")
     figures = {}
-    with tempfile.TemporaryDirectory() as temporary:
-        for label, figure, unit in measure(names, Path(temporary)):
-            figures[label] = figure
-            print(f"| {label} | {figure:,.{int(unit == 's')}f} {unit} |", flush=True)
+    large = [] if options.only else [name for name in names if JOBS[name].model in FAMILIES]
+    for together in ([name for name in names if name not in large], *([name] for name in large)):
+        with tempfile.TemporaryDirectory() as temporary:
+            for label, figure, unit in measure(together, Path(temporary)):
+                figures[label] = figure
+                print(f"| {label} | {figure:,.{int(unit == 's')}f} {unit} |", flush=True)
     if options.plot:
         plot(figures, options.plot)
 

@@ -32,22 +32,22 @@ class Interception:
     def __init__(self, attend: Attend, is_warm_up: bool = True) -> None:
         """Values can be looked at only in a warm-up."""
         self._attend, self._is_warm_up = attend, is_warm_up
-        self._updates: list[_Update] = []
+        self.updates: list[_Update] = []
 
     def update(self, key: Tensor, value: Tensor, layer: int) -> tuple[Tensor, Tensor]:
-        self._updates.append(_Update(layer, key, value))
+        self.updates.append(_Update(layer, key, value))
         return key, value
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, dropout: float, scores: Scores) -> Tensor:
         """From [sequences, heads, tokens, width] to [sequences, tokens, heads, width]."""
         # A layer may attend to an earlier layer's cache. It then appends those tokens once more, to the same place.
-        same = [each for each in self._updates if each.key is key and each.value is value]
-        update = next(iter(same or self._updates[-1:]), None)
+        same = [each for each in self.updates if each.key is key and each.value is value]
+        update = next(iter(same or self.updates[-1:]), None)
         if dropout or update is None or query.dim() != 4 or query.shape[::2] != update.key.shape[::2]:
             raise Uncapturable("its attention is not that of the new tokens over the KV cache")
         if self._is_warm_up:
             with without_function_modes():
-                if not (_repeats(key, update.key) and _repeats(value, update.value)):
+                if not (repeats(key, update.key) and repeats(value, update.value)):
                     raise Uncapturable("it changes keys or values after they leave the KV cache")
                 if mask is not None and (~mask if mask.dtype is torch.bool else mask).tril().any():
                     raise Uncapturable("it adds a bias to its attention scores")
@@ -69,7 +69,7 @@ class Interception:
         return self.attend(query, key, value, attn_mask, dropout_p, scores).transpose(1, 2)
 
 
-def _repeats(given: Tensor, stored: Tensor) -> bool:
+def repeats(given: Tensor, stored: Tensor) -> bool:
     """Whether `given` is `stored` with each head repeated for its group of queries."""
     if given is stored:
         return True

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
+from ..graphs.guard import Uncapturable
 from .batch import Batch
 from .frontend import Frontend, Past
 from .kv_cache import KVCache
@@ -14,8 +15,12 @@ def eager_logits(model: nn.Module, frontend: Frontend, batch: Batch, cache: KVCa
     """Only one layer's keys and values exist twice at a time. With `appends`, the new ones go into reserved room."""
     counts = batch.counts
     assert counts is not None
+    updated: set[int] = set()
 
     def update(keys: Tensor, values: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+        if layer in updated:
+            raise Uncapturable(f"layer {layer} appends to its KV cache twice in a step")
+        updated.add(layer)
         if appends:
             cache.write(layer, keys, values, counts)
         past_keys, past_values = cache.read(layer)

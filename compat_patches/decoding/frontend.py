@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
 from ..graphs.code import Packages
+from ..kernels.triton.delta_rule.step import States
 from .attention import Interception
 from .batch import Batch
 from .kv_cache import KVCache
@@ -50,6 +51,12 @@ class Frontend(Protocol):
 
     def cache_arguments(self, past: Past) -> dict[str, Any]:
         """A cache for one attention layer, under each name that the layer may take it by."""
+
+    def recurrent_states(self, arguments: Mapping[str, Any], layer: int) -> States | None:
+        """A gated delta layer's, in the cache among its arguments. None if a step must do more than update them."""
+
+    def recurrent_arguments(self, module: nn.Module, window: Tensor, memory: Tensor) -> dict[str, Any]:
+        """Such arguments, with a new cache that has copies of these states."""
 
     def forward(self, model: nn.Module, batch: Batch, cache: KVCache, past: Past) -> Tensor:
         """The [sequences, width, vocabulary] logits of a model or its shadow. It must leave `cache` as it is."""

@@ -96,7 +96,7 @@ class Step:
     def commit(self, counts: Sequence[int], cache: KVCache) -> None:
         """Call after the launch's `join`."""
         if self._states:
-            copy_each(cache.states(), self._states_of(cache))
+            _copy_states(cache.states(), self._states_of(cache))
         cache.advance(counts)
 
     def unload(self) -> None:
@@ -154,7 +154,7 @@ class Step:
 
     def _load_states(self, cache: KVCache) -> None:
         if self._states:
-            copy_each(self._states_of(cache), cache.states())
+            _copy_states(self._states_of(cache), cache.states())
 
     def _states_of(self, cache: KVCache) -> list[Tensor]:
         """Without the rows that pad the batch."""
@@ -168,6 +168,13 @@ def _for_a_graph() -> Iterator[None]:
     uncached = torch.autocast("cuda", autocast_type, cache_enabled=False) if is_autocast else nullcontext()
     with torch.inference_mode(False), torch.no_grad(), uncached:
         yield
+
+
+def _copy_states(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """torch copies a list in one launch only if its tensors have one dtype and one device."""
+    kinds = [(target.dtype, target.device) for target in targets]
+    for kind in dict.fromkeys(kinds):
+        copy_each(*([each for each, own in zip(both, kinds) if own == kind] for both in (targets, sources)))
 
 
 def _corner(tensor: Tensor, sizes: Sequence[int]) -> Tensor:

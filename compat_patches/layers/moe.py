@@ -64,6 +64,18 @@ class ExpertsBinding(Transient):
         """What keeps these experts off the kernel, whatever their input."""
         return self._tables if isinstance(self._tables, str) else None
 
+    def put_behind(self, others: ExpertsBinding) -> bool:
+        """From now on it runs those experts too, and its own after them. False unless all are of one kind."""
+        if isinstance(self._tables, str) or isinstance(others._tables, str):
+            return False
+        theirs, own = ([table for product in each for table in product] for each in (others._tables, self._tables))
+        is_alike = [table.parts for table in theirs] == [table.parts for table in own]
+        if len(own) != 2 or not is_alike or self._fastest_gate != others._fastest_gate:
+            return False
+        gate_up, down = map(WeightTable.followed_by, theirs, own)
+        self._tables, self._weights = ((gate_up,), (down,)), others._weights + self._weights
+        return True
+
     def runner(self, x: Tensor, top_k: int, router_tensors: Iterable[Tensor], may_train: bool) -> RunExperts | None:
         found = self._runner_or_reason(x, top_k, router_tensors, may_train)
         if isinstance(found, str):

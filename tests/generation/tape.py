@@ -64,6 +64,7 @@ def as_one_launch(function):
 def stand_in_for_graphs(monkeypatch):
     """The matmul kernels have tests of their own and take the interpreter seconds, so plain torch does their work."""
     from compat_patches.graphs import capture
+    from compat_patches.graphs.shadow import bare_copy
     from compat_patches.kernels.triton.matmul import linear, merged
     from compat_patches.kernels.triton.runtime import launcher
     from compat_patches.layers.moe import ExpertsBinding
@@ -83,11 +84,18 @@ def stand_in_for_graphs(monkeypatch):
     def runner(binding, *args, offered=ExpertsBinding.runner):
         return offered(binding, *args) and as_one_launch(lambda *routed: run_experts(binding.of, *routed))
 
+    def put_behind(binding, others, joined=ExpertsBinding.put_behind):
+        (shared,) = binding.of  # whose layers are a shadow's, which is emptied after the capture
+        shared._modules.update({name: bare_copy(child) for name, child in shared.named_children()})
+        binding.of = [*others.of, shared]
+        return joined(binding, others)
+
     remembering(merged.MergedLinear)
     remembering(ExpertsBinding)
     monkeypatch.setattr(capture, "Recorder", Tape)
     monkeypatch.setattr(capture, "obstacle", lambda device: None)
     monkeypatch.setattr(ExpertsBinding, "runner", runner)
+    monkeypatch.setattr(ExpertsBinding, "put_behind", put_behind)
     for kind, name, function in (
         (launcher.CompiledKernel, "launch", launcher.CompiledKernel.launch),
         (linear.TritonKernel, "matmul", lambda self, x, weight, *_: product(x, weight)),

@@ -22,7 +22,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 def fused_mlp(module: nn.Module, side_by_side: SideBySide) -> Callable[..., Any] | None:
     children = module._modules
     names = next((names for names in _INPUT_LAYERS if {*names, "down_proj"} <= children.keys()), None)
-    activation = names and is_on_one_device(module) and _proven_activation(module, names)
+    activation = names and is_on_one_device(module) and proven_activation(module, names)
     if not names or not activation:
         return None
     gate_up, down = side_by_side([getattr(module, name) for name in names]), module.get_submodule("down_proj")
@@ -37,7 +37,7 @@ def fused_mlp(module: nn.Module, side_by_side: SideBySide) -> Callable[..., Any]
     return forward
 
 
-def _proven_activation(module: nn.Module, names: tuple[str, ...]) -> str | None:
+def proven_activation(module: nn.Module, names: tuple[str, ...]) -> str | None:
     x, both, result = noise(0, 2, 1, 64, wide=True), noise(1, 2, 1, 512, wide=True), noise(2, 2, 1, 64, wide=True)
     stubs, down = dict(zip(names, map(giving, both.chunk(len(names), -1)))), giving(result)
     got = outcome_of(lambda: with_stubs(module, **stubs, down_proj=down)(x.clone()))

@@ -71,19 +71,38 @@ class Residuals(TorchFunctionMode):
 
 
 def fused_norm(module: nn.Module, residuals: Residuals) -> FusedNorm | None:
-    weight = module._parameters.get("weight")
-    eps = next(
-        (value for name in ("variance_epsilon", "eps") if isinstance(value := getattr(module, name, None), float)), None
-    )
+    weight, eps = module._parameters.get("weight"), eps_of(module)
     if weight is None or eps is None or weight.dim() != 1 or module._modules:
         return None
     probe, gain = bare_copy(module), noise(0, len(weight))
     probe._parameters = {**module._parameters, "weight": gain}  # type: ignore[dict-item]
-    # In the first row eps outweighs the values.
-    x = noise(1, 2, 1, len(weight)) * torch.tensor([eps**0.5, 1e4], device="cpu", dtype=torch.float32)[:, None, None]
-    got, unit = outcome_of(lambda: probe(x.clone())), x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+    x, unit = _sample(len(weight), eps)
+    got = outcome_of(lambda: probe(x.clone()))
     offset = next((offset for offset in (0.0, 1.0) if agree(got, unit * (offset + gain))), None)
     return None if offset is None else FusedNorm(RmsNorm(weight, eps, offset), module.forward, residuals)
+
+
+def fused_norm_of(shadow: nn.Module) -> FusedNorm:
+    if not isinstance(fused := vars(shadow).get("fused"), FusedNorm):
+        raise ValueError(f"{type(shadow).__name__} is no RMSNorm")
+    return fused
+
+
+def is_unit_norm(module: nn.Module, width: int, eps: float) -> bool:
+    """Whether it is RMSNorm without a weight."""
+    x, unit = _sample(width, eps)
+    return not module.state_dict() and agree(outcome_of(lambda: bare_copy(module)(x.clone())), unit)
+
+
+def eps_of(module: nn.Module) -> float | None:
+    values = (getattr(module, name, None) for name in ("variance_epsilon", "eps"))
+    return next((value for value in values if isinstance(value, float)), None)
+
+
+def _sample(width: int, eps: float) -> tuple[Tensor, Tensor]:
+    """Inputs and their norm. In the first row eps outweighs the values."""
+    x = noise(1, 2, 1, width) * torch.tensor([eps**0.5, 1e4], device="cpu", dtype=torch.float32)[:, None, None]
+    return x, x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
 
 
 def _are_alike(a: object, b: object) -> bool:

@@ -26,6 +26,7 @@ from ..rotary_device import is_rotary_class
 from ..rotary_inputs import move_tables
 from .cache_adapter import AttachedCache, states_of
 from .inputs import CACHE_NAMES
+from .recurrent import arguments_with, states_in
 
 PACKAGES = Packages(
     followed=("transformers", "transformers_modules", "peft"),  # the second holds the code that comes with a checkpoint
@@ -46,6 +47,7 @@ _WITHOUT_EFFECT = {
 
 class TransformersFrontend:
     packages = PACKAGES
+    recurrent_states, recurrent_arguments = staticmethod(states_in), staticmethod(arguments_with)
 
     def __init__(self, model: Any) -> None:
         self._config = model.config.get_text_config()

@@ -38,6 +38,19 @@ def enable_fusion(module: ModuleType, editor: Editor) -> None:
     offer_kernels(editor)
     editor.remark = lambda: attachment.latest_status().of_fusion()
     editor.of(attachment).wrap("options_for", with_fusion)
+    editor.wrap("GenerationMixin.generate", _with_prompt_kernels)
+
+
+def _with_prompt_kernels(generate: Function) -> Function:
+    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _has_packed_layers(self) or not isinstance(gpu_info(self.device), GpuInfo):
+            return generate(self, *args, **kwargs)
+        from .hybrid_prompts import with_prompt_kernels
+
+        with with_prompt_kernels(self):
+            return generate(self, *args, **kwargs)
+
+    return run
 
 
 def _without_cudnn(generate: Function) -> Function:

@@ -12,6 +12,8 @@ from compat_patches.graphs.guard import Uncapturable
 
 CACHE_NAMES = ("cache", "past_key_values", "past_key_value")  # the last is a layer's, in transformers 4
 _OF_A_BATCH = ("input_ids", "position_ids", "attention_mask", *CACHE_NAMES)
+# Whether a token is text or of a picture. transformers 5.17 passes this for the whole text at every step.
+_TOKEN_KINDS = "mm_token_type_ids"
 _EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 
 
@@ -36,6 +38,8 @@ def batch_of(given: dict[str, Any], lengths: list[int]) -> Batch:
     if len(tokens) != len(lengths) or (mask is not None and getattr(mask, "shape", None) != whole):
         raise Uncapturable(f"its tokens or its attention mask do not fit {whole[0]} sequences of {whole[1]} tokens")
     extras = {name: value for name, value in given.items() if name not in _OF_A_BATCH}
+    if getattr(extras.get(_TOKEN_KINDS), "shape", None) == whole:
+        extras[_TOKEN_KINDS] = extras[_TOKEN_KINDS][:, -1:]
     for name, value in extras.items():
         if isinstance(value, Tensor):
             if value.shape == whole:

@@ -16,21 +16,33 @@ from ..runtime.options import half_dtypes
 from ..runtime.registry import register
 from ..runtime.trial import Trial
 from .jit import attention_kernel
-from .launch import WIDEST_HEAD, Prologue, Scores, attention_constexprs, jobs, scratch_floats
+from .launch import WIDEST_HEAD, attention_constexprs, jobs, scratch_floats
+from .options import Prologue, Rotation, Scores, Temperature
 from .table import KVTable, LayerCache
 
 
 def _examples(gpu: GpuInfo) -> Iterator[CompiledKernel]:
-    """Llama's heads over both kinds of cache, and the widest heads with every option."""
+    """Llama's heads over both kinds of cache, the widest heads with every option, and latent attention."""
+
+    def variants(
+        dtype: torch.dtype, dk: int, dv: int, scores: Scores, prologue: Prologue, tokens: int = 1, page: int = 0
+    ) -> Iterator[CompiledKernel]:
+        q, k, v, side = (
+            torch.empty(16, *shape, dtype=dtype, device="meta") for shape in ((8, dk), (2, dk), (2, dv), (8, dv))
+        )
+        constants = attention_constexprs(q, k, v, side, scores, prologue, tokens, page, gpu)
+        dtypes = [dtype] * 4 + [torch.float32] + [dtype] * 7 + [torch.int64]
+        return (CompiledKernel(attention_kernel, dtypes, constants | job) for job in jobs(tokens))
+
+    wide, usual, narrow = (torch.empty(width, device="meta") for width in (WIDEST_HEAD, 128, 64))
+    norm = RmsNorm(wide, 1e-6, 1.0)
+    for tokens, page in ((1, 0), (4, 16)):
+        yield from variants(torch.float16, 128, 128, Scores(128**-0.5), Prologue(None, (usual, usual)), tokens, page)
+    every_option = Prologue((norm, norm), (wide, wide), Rotation(), True, Temperature(0.1, 16, wide), gate=wide)
     for dtype in half_dtypes(gpu):
-        for width, tokens, page in [(WIDEST_HEAD, 1, 0), *[(128, 1, 0), (128, 4, 16)] * (dtype is torch.float16)]:
-            head, is_wide = torch.empty(width, device="meta"), width == WIDEST_HEAD
-            q, k = (torch.empty(16, heads, width, dtype=dtype, device="meta") for heads in (8, 2))
-            scores = Scores(width**-0.5, 2.0, head) if is_wide else Scores(width**-0.5)
-            prologue = Prologue((RmsNorm(head, 1e-6, 1.0),) * 2 if is_wide else None, (head, head))
-            constants = attention_constexprs(q, k, k, scores, prologue, tokens, page, gpu)
-            for job in jobs(tokens):
-                yield CompiledKernel(attention_kernel, [dtype] * 4 + [torch.float32] + [dtype] * 6, constants | job)
+        yield from variants(dtype, WIDEST_HEAD, WIDEST_HEAD, Scores(WIDEST_HEAD**-0.5, 2.0, wide), every_option)
+    latent = Prologue((None, norm), (narrow, narrow), Rotation("twice", True), rope_query=narrow)
+    yield from variants(half_dtypes(gpu)[-1], WIDEST_HEAD, 64, Scores(1 / 16), latent)
 
 
 @register(attention_kernel, _examples)
@@ -43,19 +55,40 @@ def _check(trial: Trial) -> None:
     each = ceil_div(lengths[0] + tokens, size)
     blocks, mask = torch.arange(2 * each).flip(0).view(2, each), torch.arange(each * size) >= torch.tensor([[0], [2]])
 
-    shapes = {"Q_STRIDE": (heads, dk), "K_STRIDE": (kv_heads, dk), "V_STRIDE": (kv_heads, dv)}
-    strided = [trial.normal(rows, c[name] + n * width, dtype=dtype) for name, (n, width) in shapes.items()]
-    q, k, v = (own.as_strided((rows, n, d), (c[name], d, 1)) for own, (name, (n, d)) in zip(strided, shapes.items()))
-    angles = trial.normal(rows, max(c["ROTARY"], 8), dtype=torch.float32)
+    def strided(stride: int, count: int, head: int, width: int) -> tuple[Tensor, Tensor]:
+        memory = trial.normal(rows, stride + count * head + width, dtype=dtype)
+        return memory, memory.as_strided((rows, count, width), (stride, head, 1))
+
+    memories, (q, k, v, side) = zip(
+        strided(c["Q_STRIDE"], heads, c["Q_HEAD"], dk),
+        strided(c["K_STRIDE"], kv_heads, dk, dk),
+        strided(c["V_STRIDE"], kv_heads, dv, dv),
+        strided(c["SIDE_STRIDE"], heads, c["SIDE_HEAD"], dv),
+    )
+    columns = c["ROTARY"] // (2 if c["TABLES"] == "pairs" else 1)
+    angles, positions = trial.normal(rows, columns or 8, dtype=torch.float32), torch.arange(rows) * c["PERIOD"] * 3 // 2
     cos, sin = angles.cos().to(trial.dtypes[6]), angles.sin().to(trial.dtypes[7])
     q_gain, k_gain, sinks = (trial.normal(n, dtype=own) for n, own in zip((dk, dk, heads), trial.dtypes[8:]))
-    queries, new_keys = (_prologue(own, gain, cos, sin, c).to(dtype) for own, gain in ((q, q_gain), (k, k_gain)))
+
+    def prepared(x: Tensor, norm: str, gain: Tensor, rotates: bool) -> Tensor:
+        x = x.double() * ((x.double().square().mean(-1, keepdim=True) + c["NORM_EPS"]).rsqrt() if norm else 1)
+        x = x * (gain.double() + c["NORM_OFFSET"]) if norm == "weighted" else x
+        rotation = Rotation(c["TABLES"], c["READS_PAIRS"], c["WRITES_PAIRS"])
+        return (rotation(x, cos[:, None], sin[:, None]) if rotates and columns else x).to(dtype)
+
+    is_latent = c["LATENT"]
+    queries = prepared(q, c["Q_NORM"], q_gain, not is_latent).double()
+    new_keys, new_values = prepared(k, c["K_NORM"], k_gain, not is_latent), prepared(v, c["V_NORM"], k_gain, is_latent)
+    if is_latent:
+        queries = torch.cat([queries, prepared(side, "", q_gain, True).double()], -1)
+    if c["PERIOD"]:
+        queries *= Temperature(c["BETA"], c["PERIOD"], positions).factors()[:, None, None]
 
     # Each sequence's keys and values as they must be afterwards.
     keys, values = (trial.normal(2, kv_heads, each * size, width, dtype=dtype, scale=0.5) for width in (dk, dv))
     before = [keys.clone(), values.clone()]
     for sequence, (length, count) in enumerate(zip(lengths, counts)):
-        for whole, new in ((keys, new_keys), (values, v)):
+        for whole, new in ((keys, new_keys), (values, new_values)):
             whole[sequence, :, length : length + count] = new[sequence * tokens :][:count].transpose(0, 1)
     stored = [trial.put(_paged(own, size)) for own in (before if c["APPENDS"] else (keys, values))]
     cache = LayerCache(stored[0], stored[1])
@@ -64,24 +97,19 @@ def _check(trial: Trial) -> None:
     table.set_lengths(lengths, counts, blocks[:, 0].tolist())
 
     grid = (rows * kv_heads, *((ceil_div(c["GROUP"], c["BLOCK_H"]), 2) if c["ATTENDS"] else (1, 1)))
-    out = trial.output(rows, heads, dv, dtype=dtype)
+    out = trial.output(rows, heads, dk if is_latent else dv, dtype=dtype)
     scratch = trial.output(scratch_floats(grid, c), dtype=torch.float32)
-    tensors = (*strided, out, scratch, table.numbers.view(dtype), cos, sin, q_gain, k_gain, sinks)
-    trial.launch(grid, tensors, (table.entry_of(0), cos.shape[1]))
+    tensors = (*memories[:3], out, scratch, table.numbers.view(dtype), cos, sin, q_gain, k_gain, sinks)
+    trial.launch(grid, (*tensors, memories[3], positions), (table.entry_of(0), cos.shape[1]))
     trial.expect(cache.keys, _paged(keys, size))
-    trial.expect(cache.values, _paged(values, size), slack=0)
+    trial.expect(cache.values, _paged(values, size), slack=bool(is_latent or c["V_NORM"]))
+    if is_latent:
+        keys, values = torch.cat([keys, values], -1), keys
     for sequence, (length, count) in enumerate(zip(lengths, counts)) if c["ATTENDS"] else ():
         visible = mask[sequence] & (torch.arange(each * size) <= length + torch.arange(count)[:, None])
         own = slice(sequence * tokens, sequence * tokens + count)
-        trial.expect(out[own], _attention(queries[own], keys[sequence], values[sequence], visible, sinks, c), slack=4)
-
-
-def _prologue(heads: Tensor, gain: Tensor, cos: Tensor, sin: Tensor, c: dict[str, Any]) -> Tensor:
-    x, n = heads.double(), c["ROTARY"]
-    if c["NORM"]:
-        x = x * (x.square().mean(-1, keepdim=True) + c["NORM_EPS"]).rsqrt() * (gain.double() + c["NORM_OFFSET"])
-    turned = torch.cat([-x[..., n // 2 : n], x[..., : n // 2]], -1)
-    return torch.cat([x[..., :n] * cos[:, None, :n] + turned * sin[:, None, :n], x[..., n:]], -1)
+        exact = _attention(queries[own], keys[sequence], values[sequence], visible, sinks, c)
+        trial.expect(out[own], exact * side[own].double().sigmoid() if c["GATED"] else exact, slack=4)
 
 
 def _attention(q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, sinks: Tensor, c: dict[str, Any]) -> Tensor:

@@ -3,6 +3,9 @@
     q, k         = rotate(norm(q)), rotate(norm(k))                      each step only if asked for
     out[row, h]  = softmax(SCALE * q[row, h] . keys[h // GROUP, t]) @ values[h // GROUP, t]
 
+In LATENT attention the score is q . keys + side . values, the weights go on the keys, and side and v are the ones that
+rotate. If it is GATED, sigmoid(side) multiplies the result. options.py has the other options.
+
 A row is one of a sequence's TOKENS new tokens. t runs over the tokens up to that one which the window and the padding
 mask leave. The kernel reads the lengths and the cache's addresses from a table on the GPU, so one captured launch suits
 any cache. table.py gives its entries. A cache has blocks of PAGE tokens, or, if PAGE is 0, one block for each sequence.
@@ -19,50 +22,19 @@ import triton.language as tl
 
 from ..language.hopper import pdl_hand_over, prefetch
 from ..language.split_k import is_last_to_arrive, peek_counter, tile_counter
-from ..language.tile_ops import INTERPRETED, address_in_table
+from ..language.tile_ops import address_in_table, product
+from .heads import load_heads, store_heads
 
 MASKED_SCORE = tl.constexpr(-1e30)  # unlike -inf, it may be subtracted from itself
 HEADER, PER_SEQUENCE = tl.constexpr(5), tl.constexpr(3)  # numbers in the table
 
 
 @triton.jit
-def load_heads(
-    heads: tl.tensor, live: tl.tensor, weight: tl.tensor, cos: tl.tensor, sin: tl.tensor, DK: tl.constexpr,
-    BLOCK_DK: tl.constexpr, ROTARY: tl.constexpr, NORM: tl.constexpr, NORM_EPS: tl.constexpr, NORM_OFFSET: tl.constexpr,
-) -> tl.tensor:
-    """Queries or keys from [n, 1] pointers, after their norm and after rotating their first ROTARY elements."""
-    d = tl.arange(0, BLOCK_DK)[None, :]
-    x = tl.load(heads + d, mask=live & (d < DK), other=0.0).to(tl.float32)
-    if NORM:
-        factor = tl.rsqrt(tl.sum(x * x, 1) / DK + NORM_EPS)[:, None]
-        x *= factor * (tl.load(weight + d, mask=d < DK, other=0.0).to(tl.float32) + NORM_OFFSET)
-    if ROTARY > 0:
-        turns, partner = d < ROTARY, (d + ROTARY // 2) % ROTARY
-        y = tl.load(heads + partner, mask=live & turns, other=0.0).to(tl.float32)
-        if NORM:
-            y *= factor * (tl.load(weight + partner).to(tl.float32) + NORM_OFFSET)
-        x *= tl.load(cos + d, mask=turns, other=1.0).to(tl.float32)
-        x += tl.where(d < ROTARY // 2, -y, y) * tl.load(sin + d, mask=turns, other=0.0).to(tl.float32)
-    return x.to(heads.dtype.element_ty)
-
-
-@triton.jit
-def scaled(products: tl.tensor, SCALE: tl.constexpr, SOFTCAP: tl.constexpr) -> tl.tensor:
-    scores = products * SCALE
+def scaled(products: tl.tensor, scale: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
+    scores = products * scale
     if SOFTCAP > 0:  # SOFTCAP * tanh(scores / SOFTCAP)
         scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)
     return scores
-
-
-@triton.jit
-def product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    if INTERPRETED:  # its bf16 dot is silently wrong
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    if a.dtype == tl.float32:
-        result = tl.dot(a, b, input_precision="ieee")
-    else:
-        result = tl.dot(a, b)
-    return result
 
 
 @triton.jit
@@ -78,11 +50,14 @@ def slot_of(
 @triton.jit(do_not_specialize=["entry", "rotary_stride"])
 def attention_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, out: tl.tensor, scratch: tl.tensor, table: tl.tensor, cos: tl.tensor,
-    sin: tl.tensor, q_weight: tl.tensor, k_weight: tl.tensor, sinks: tl.tensor, entry: tl.tensor,
-    rotary_stride: tl.tensor, Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr,
-    TOKENS: tl.constexpr, PAGE: tl.constexpr, APPENDS: tl.constexpr, ATTENDS: tl.constexpr, KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, SCALE: tl.constexpr, SOFTCAP: tl.constexpr,
-    SINKS: tl.constexpr, ROTARY: tl.constexpr, NORM: tl.constexpr, NORM_EPS: tl.constexpr, NORM_OFFSET: tl.constexpr,
+    sin: tl.tensor, q_weight: tl.tensor, k_weight: tl.tensor, sinks: tl.tensor, side: tl.tensor, positions: tl.tensor,
+    entry: tl.tensor, rotary_stride: tl.tensor, Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr,
+    SIDE_STRIDE: tl.constexpr, Q_HEAD: tl.constexpr, SIDE_HEAD: tl.constexpr, TOKENS: tl.constexpr, PAGE: tl.constexpr,
+    APPENDS: tl.constexpr, ATTENDS: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr,
+    DV: tl.constexpr, SCALE: tl.constexpr, SOFTCAP: tl.constexpr, SINKS: tl.constexpr, BETA: tl.constexpr,
+    PERIOD: tl.constexpr, GATED: tl.constexpr, LATENT: tl.constexpr, ROTARY: tl.constexpr, TABLES: tl.constexpr,
+    READS_PAIRS: tl.constexpr, WRITES_PAIRS: tl.constexpr, Q_NORM: tl.constexpr, K_NORM: tl.constexpr,
+    V_NORM: tl.constexpr, NORM_EPS: tl.constexpr, NORM_OFFSET: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_DK: tl.constexpr, BLOCK_DV: tl.constexpr, BLOCK_T: tl.constexpr,
     SHORTEST: tl.constexpr, MAX_SPLITS: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:
@@ -120,17 +95,23 @@ def attention_kernel(
     if split < splits:
         seen = peek_counter(scratch, splits)
         head, dk, dv = tl.arange(0, 16)[:, None], tl.arange(0, BLOCK_DK)[None, :], tl.arange(0, BLOCK_DV)[None, :]
-        first_head, heads = kv_head * GROUP + tl.program_id(1) * BLOCK_H, GROUP - tl.program_id(1) * BLOCK_H
+        first_head = kv_head * GROUP + tl.program_id(1) * BLOCK_H
+        heads = tl.minimum(GROUP - tl.program_id(1) * BLOCK_H, BLOCK_H)
         cos, sin, one = cos + row * rotary_stride, sin + row * rotary_stride, tl.zeros((1, 1), tl.int32)
+        side += row * SIDE_STRIDE + first_head * SIDE_HEAD
+        K_ROTARY: tl.constexpr = 0 if LATENT else ROTARY
         query = load_heads(
-            q + row * Q_STRIDE + (first_head + head) * DK, head < heads, q_weight, cos, sin, DK, BLOCK_DK, ROTARY,
-            NORM, NORM_EPS, NORM_OFFSET,
+            q + row * Q_STRIDE + (first_head + head) * Q_HEAD, head < heads, q_weight, cos, sin, DK, BLOCK_DK, Q_NORM,
+            NORM_EPS, NORM_OFFSET, K_ROTARY, TABLES, READS_PAIRS, WRITES_PAIRS,
         )
         key = load_heads(
-            k + row * K_STRIDE + kv_head * DK + one, one == 0, k_weight, cos, sin, DK, BLOCK_DK, ROTARY, NORM,
-            NORM_EPS, NORM_OFFSET,
+            k + row * K_STRIDE + kv_head * DK + one, one == 0, k_weight, cos, sin, DK, BLOCK_DK, K_NORM, NORM_EPS,
+            NORM_OFFSET, K_ROTARY, TABLES, READS_PAIRS, WRITES_PAIRS,
         )
-        value = tl.load(v + row * V_STRIDE + kv_head * DV + dv, mask=dv < DV, other=0.0)
+        value = load_heads(
+            v + row * V_STRIDE + kv_head * DV + one, one == 0, k_weight, cos, sin, DV, BLOCK_DV, V_NORM, NORM_EPS,
+            NORM_OFFSET, ROTARY - K_ROTARY, TABLES, READS_PAIRS, WRITES_PAIRS,
+        )
         if APPENDS:
             appends = is_real & (split == 0) & (tl.program_id(1) == 0)
             new_slot = slot_of(position, appends, blocks, KV_HEADS, PAGE)
@@ -138,16 +119,27 @@ def attention_kernel(
             tl.store(values + new_slot * DV + dv, value, mask=appends & (dv < DV))
 
         if ATTENDS:
+            scale = SCALE
+            if PERIOD > 0:
+                scale *= 1 + BETA * tl.log(1 + (tl.load(positions + row) // PERIOD).to(tl.float32))
+            score, weighed = tl.sum(query.to(tl.float32) * key.to(tl.float32), 1), value
+            if LATENT:
+                rope_query = load_heads(
+                    side + head * SIDE_HEAD, head < heads, q_weight, cos, sin, DV, BLOCK_DV, V_NORM, NORM_EPS,
+                    NORM_OFFSET, ROTARY, TABLES, READS_PAIRS, WRITES_PAIRS,
+                )
+                score, weighed = score + tl.sum(rope_query.to(tl.float32) * value.to(tl.float32), 1), key
+
             # The first split starts from the new token, and from the head's sink: a score that has no value.
             sees_itself = tl.load(visible_at + position, mask=is_real & (mask_stride > 0), other=1) != 0
-            score = scaled(tl.sum(query.to(tl.float32) * key.to(tl.float32), 1), SCALE, SOFTCAP)[:, None]
+            score = scaled(score, scale, SOFTCAP)[:, None]
             score = tl.where(sees_itself, score, MASKED_SCORE)
             sink = tl.full((16, 1), MASKED_SCORE, tl.float32)
             if SINKS:
                 sink = tl.load(sinks + first_head + head, mask=head < heads, other=0.0).to(tl.float32)
             m_i, counts = tl.maximum(score, sink), (split == 0).to(tl.float32)
             l_i = (tl.exp(score - m_i) + tl.exp(sink - m_i)) * counts
-            acc = tl.exp(score - m_i) * counts * value.to(tl.float32)
+            acc = tl.exp(score - m_i) * counts * weighed.to(tl.float32)
             m_i = tl.where(split == 0, m_i, MASKED_SCORE)
 
             for first in range(start, stop, BLOCK_T):
@@ -157,23 +149,30 @@ def attention_kernel(
                 past_values = tl.load(values + slot * DV + dv, mask=(t < stop)[:, None] & (dv < DV), other=0.0)
                 unmasked = tl.load(visible_at + t, mask=(t < stop) & (mask_stride > 0), other=1) != 0
                 visible = (unmasked & (t < stop))[None, :]
-                scores = tl.where(visible, scaled(product(query, tl.trans(past_keys)), SCALE, SOFTCAP), MASKED_SCORE)
+                scores = product(query, tl.trans(past_keys))
+                if LATENT:
+                    scores, past_values = scores + product(rope_query, tl.trans(past_values)), past_keys
+                scores = tl.where(visible, scaled(scores, scale, SOFTCAP), MASKED_SCORE)
                 m_ij = tl.maximum(m_i, tl.max(scores, 1)[:, None])
                 p, alpha = tl.where(visible, tl.exp(scores - m_ij), 0.0), tl.exp(m_i - m_ij)
                 acc = acc * alpha + product(p.to(past_values.dtype), past_values)
                 m_i, l_i = m_ij, l_i * alpha + tl.sum(p, 1)[:, None]
 
-            out += (row * KV_HEADS * GROUP + first_head) * DV
+            D: tl.constexpr = DK if LATENT else DV
+            out += (row * KV_HEADS * GROUP + first_head) * D
             if splits == 1:
-                tl.store(out + head * DV + dv, acc / l_i, mask=(head < heads) & (dv < DV))
+                store_heads(acc / l_i, out, side, heads, D, GATED, SIDE_HEAD)
             else:
-                merge_splits(m_i, l_i, acc, out, scratch, seen, splits, heads, DV, BLOCK_H, MAX_SPLITS)
+                merge_splits(
+                    m_i, l_i, acc, out, side, scratch, seen, splits, heads, D, GATED, SIDE_HEAD, BLOCK_H, MAX_SPLITS
+                )
 
 
 @triton.jit
 def merge_splits(
-    m_i: tl.tensor, l_i: tl.tensor, acc: tl.tensor, out: tl.tensor, scratch: tl.tensor, seen: tl.tensor,
-    splits: tl.tensor, heads: tl.tensor, DV: tl.constexpr, BLOCK_H: tl.constexpr, MAX_SPLITS: tl.constexpr,
+    m_i: tl.tensor, l_i: tl.tensor, acc: tl.tensor, out: tl.tensor, gate: tl.tensor, scratch: tl.tensor,
+    seen: tl.tensor, splits: tl.tensor, heads: tl.tensor, D: tl.constexpr, GATED: tl.constexpr, GATE_HEAD: tl.constexpr,
+    BLOCK_H: tl.constexpr, MAX_SPLITS: tl.constexpr,
 ) -> None:
     """Scratch holds the counters, padded to 128 bytes, then a record for each split and head: acc, m_i and l_i."""
     BLOCK_DV: tl.constexpr = acc.shape[1]
@@ -200,5 +199,5 @@ def merge_splits(
                 its_m = tl.load(record + BLOCK_DV, mask=exists, other=MASKED_SCORE, cache_modifier=".cg")
                 merged += tl.exp(its_m - highest) * tl.load(record + dv, mask=exists, other=0.0, cache_modifier=".cg")
         merged /= tl.sum(sums * tl.exp(maxima - highest), 1)[:, None]
-        tl.store(out + head * DV + dv, merged, mask=(head < heads) & (dv < DV))
+        store_heads(merged, out, gate, heads, D, GATED, GATE_HEAD)
         tl.store(counter, 0)

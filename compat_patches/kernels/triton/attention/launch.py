@@ -2,37 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ....formats.bit_fields import ceil_div
 from ...device import GpuInfo
-from ..ops.norm import RmsNorm
 from ..runtime.launcher import device_for, kernel_variant
 from ..runtime.memory import readable
 from ..runtime.options import launch_options, power_of_two
 from .jit import attention_kernel
+from .options import Prologue, Scores
 from .table import KVTable, LayerSpec
 
 WIDEST_HEAD = 512  # Gemma 4's. It fills a T4's shared memory
 _MAX_SPLITS = 32
-
-
-class Scores(NamedTuple):
-    """How products become weights. `sinks` has one more score for each head, which takes weight and gives no value."""
-
-    scale: float
-    softcap: float = 0.0
-    sinks: Tensor | None = None
-
-
-class Prologue(NamedTuple):
-    """What is done to q and k first. cos and sin are [rows or 1, n], and turn the first n elements of a head."""
-
-    norms: tuple[RmsNorm, RmsNorm] | None = None  # which differ in their weights only
-    rotary: tuple[Tensor, Tensor] | None = None
 
 
 def obstacle(q: Tensor, k: Tensor, v: Tensor, spec: LayerSpec) -> str | None:
@@ -53,17 +38,20 @@ def attend(q: Tensor, k: Tensor, v: Tensor, table: KVTable, layer: int, scores: 
     """Takes [sequences * tokens, heads, width] tensors, appends k and v to the layer's cache, and returns one such."""
     if reason := obstacle(q, k, v, table.layers[layer]):  # the kernel would address memory that is not the cache's
         raise ValueError(f"Cannot attend in layer {layer}: {reason}")
-    q, k, v = map(_readable_by_row, (q, k, v))
-    (rows, heads, _), (_, kv_heads, dv) = q.shape, v.shape
+    side = next(each for each in (prologue.gate, prologue.rope_query, q) if each is not None)
+    q, side = _readable_by_head(q), _readable_by_head(side)
+    k, v = (_readable_by_head(each if each[0].is_contiguous() else each.contiguous()) for each in (k, v))
+    (rows, heads, dk), (_, kv_heads, dv) = q.shape, v.shape
     cos, sin = map(readable, prologue.rotary or (q[0, 0], q[0, 0]))
-    weights = [readable(norm.weight) for norm in prologue.norms] if prologue.norms else [q, q]
-    extras = (cos, sin, *weights, q if scores.sinks is None else readable(scores.sinks))
+    weights = [readable(norm.weight) if norm else q for norm in prologue.norms or (None, None)]
+    positions = readable(prologue.temperature.positions) if prologue.temperature else table.numbers
+    extras = (cos, sin, *weights, q if scores.sinks is None else readable(scores.sinks), side, positions)
 
     device, tokens = device_for(q.device), rows // table.sequences
-    constants = attention_constexprs(q, k, v, scores, prologue, tokens, table.page, device.gpu)
+    constants = attention_constexprs(q, k, v, side, scores, prologue, tokens, table.page, device.gpu)
     blocks = ceil_div(heads // kv_heads, constants["BLOCK_H"])
     splits = min(ceil_div(2 * device.gpu.multiprocessors, rows * kv_heads * blocks), _MAX_SPLITS)
-    grid, out = (rows * kv_heads, blocks, splits), q.new_empty(rows, heads, dv)
+    grid, out = (rows * kv_heads, blocks, splits), q.new_empty(rows, heads, dk if constants["LATENT"] else dv)
     tensors = (q, k, v, out, device.scratch(q, scratch_floats(grid, constants)), table.numbers.view(q.dtype), *extras)
     numbers = (table.entry_of(layer), cos.shape[-1] if prologue.rotary and len(cos) > 1 else 0)
     for job in jobs(tokens):
@@ -81,12 +69,22 @@ def jobs(tokens: int) -> list[dict[str, bool]]:
 def scratch_floats(grid: tuple[int, ...], constants: dict[str, Any]) -> int:
     """As `merge_splits` lays it out."""
     programs, splits = grid[0] * grid[1], grid[2]
-    records: int = programs * splits * constants["BLOCK_H"] * (constants["BLOCK_DV"] + 4)
+    records: int = (
+        programs * splits * constants["BLOCK_H"] * (constants["BLOCK_DK" if constants["LATENT"] else "BLOCK_DV"] + 4)
+    )
     return ceil_div(programs, 16) * 32 + (records if splits > 1 else 0)
 
 
 def attention_constexprs(
-    q: Tensor, k: Tensor, v: Tensor, scores: Scores, prologue: Prologue, tokens: int, page: int, gpu: GpuInfo
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    side: Tensor,
+    scores: Scores,
+    prologue: Prologue,
+    tokens: int,
+    page: int,
+    gpu: GpuInfo,
 ) -> dict[str, Any]:
     (rows, heads, dk), (_, kv_heads, dv) = q.shape, v.shape
     group = heads // kv_heads
@@ -96,11 +94,16 @@ def attention_constexprs(
     is_old, is_long = gpu.capability < (8, 0), gpu.capability[0] == 9 and rows * kv_heads > 32
     most_bytes, most_tokens = (8 << 10, 64) if is_old else (64 << 10, 128) if is_long else (32 << 10, 64)
     block_t = min(max(most_bytes // ((block_dk + block_dv) * q.element_size()), 16), most_tokens)
-    norm = prologue.norms[0] if prologue.norms else None
+    temperature, is_latent = prologue.temperature, prologue.rope_query is not None
+    if is_latent and gpu.capability[0] == 9:  # all heads share one narrow stream of tokens
+        block_t = max(block_t, 64 // q.element_size())
     return {
         "Q_STRIDE": q.stride(0),
         "K_STRIDE": k.stride(0),
         "V_STRIDE": v.stride(0),
+        "SIDE_STRIDE": side.stride(0),
+        "Q_HEAD": q.stride(1),
+        "SIDE_HEAD": side.stride(1),
         "TOKENS": tokens,
         "PAGE": page,
         "KV_HEADS": kv_heads,
@@ -110,11 +113,12 @@ def attention_constexprs(
         "SCALE": scores.scale,
         "SOFTCAP": scores.softcap,
         "SINKS": scores.sinks is not None,
-        "ROTARY": prologue.rotary[0].shape[-1] if prologue.rotary else 0,
-        "NORM": norm is not None,
-        "NORM_EPS": norm.eps if norm else 0.0,
-        "NORM_OFFSET": norm.offset if norm else 0.0,
-        "BLOCK_H": min(power_of_two(group), 16),
+        "BETA": temperature.beta if temperature else 0.0,
+        "PERIOD": temperature.period if temperature else 0,
+        "GATED": prologue.gate is not None,
+        "LATENT": is_latent,
+        **prologue.constexprs(),
+        "BLOCK_H": min(power_of_two(group), 8 if is_latent and rows * kv_heads <= 4 else 16),
         "BLOCK_DK": block_dk,
         "BLOCK_DV": block_dv,
         "BLOCK_T": 1 << block_t.bit_length() - 1,
@@ -124,8 +128,8 @@ def attention_constexprs(
     }
 
 
-def _readable_by_row(heads: Tensor) -> Tensor:
-    """q, k and v may be slices of one launch's output."""
-    if heads[0].is_contiguous() and heads.data_ptr() % 16 == 0:
+def _readable_by_head(heads: Tensor) -> Tensor:
+    """They may be slices of one launch's output."""
+    if heads.stride(2) == 1 and heads.data_ptr() % 16 == 0:
         return heads
     return heads.clone(memory_format=torch.contiguous_format)

@@ -36,6 +36,18 @@ class WeightTable(NamedTuple):
         """A kernel's tensors after its scratch memory, where there are no experts."""
         return self.views if isinstance(tile, PipelinedTile) else (*self.views, self.entries, self.any_int32)
 
+    def followed_by(self, other: WeightTable) -> WeightTable:
+        """A new table with the experts of both. They must have the same parts, and no gaps."""
+        spec, scalars = self.parts[0], scalar_operands(self.parts[0].layout)
+        units = [dtype.itemsize if index in scalars else 16 for index, dtype in enumerate(spec.dtypes)]
+        with torch.inference_mode(False):
+            table = self.entries.new_empty(len(self.entries) + len(other.entries), len(units))
+            shifts = ([(own.entries.data_ptr() - table.data_ptr()) // unit for unit in units] for own in (self, other))
+            rows = (own.entries + table.new_tensor(shift) for own, shift in zip((self, other), shifts))
+            table.copy_(torch.cat([own.view(len(self.parts), -1, len(units)) for own in rows], 1).flatten(0, 1))
+            views = tuple(map(table.view, kernel_dtypes(spec)))
+            return WeightTable(self.parts, self.experts + other.experts, table, views, table.view(torch.int32))
+
 
 def weight_table(parts: Sequence[Sequence[PackedWeight]]) -> WeightTable:
     """For weights that a single launch must take."""
