@@ -39,7 +39,7 @@ FAMILIES = {
     "granite-scaled-residuals": ("granite", {"residual_multiplier": 0.3, "attention_multiplier": 0.1}, (5, 2, 2)),
     "olmo2-norms-across-heads": ("olmo2", {}, (9, 2, 2)),
     "olmo-clipped": ("olmo", {"clip_qkv": 0.5}, (0, 2, 0)),
-    "cohere-interleaved-rotary": ("cohere", {}, (0, 2, 0)),
+    "cohere-interleaved-rotary": ("cohere", {}, (0, 2, 2)),
     "stablelm-partial-rotary": ("stablelm", {}, (0, 2, 2)),
     "smollm3-layers-without-rotary": ("smollm3", {"no_rope_layers": [1, 0]}, (5, 2, 2)),
     "gpt-neox": ("gpt_neox", {}, (0, 0, 0)),

@@ -50,7 +50,8 @@ CASES = {
         {**LATENT, **GROUPS, "dense": "kv_b_proj"},
         "2 latent attention layers, 1 routers, 1 shared experts",
     ),
-    "gpt-oss": ("gpt_oss", {}, "2 routers"),
+    "deepseek-v2": ("deepseek_v2", {"q_lora_rank": None, "num_experts_per_tok": 2}, "2 latent attention layers"),
+    "gpt-oss": ("gpt_oss", {}, "2 attention layers, 2 routers"),
     "gemma-4": ("gemma4_text", {"global_head_dim": 64, **GEMMA_MOE, **GEMMA_KEYS}, "2 attention layers, 2 routers"),
     "minimax-m2": ("minimax_m2", {}, "2 attention layers, 2 routers"),
     "ministral-3": (
@@ -144,7 +145,7 @@ def test_dense_attention_beside_packed_experts(monkeypatch):
     monkeypatch.setattr(
         dense, "dense_token", lambda x, weights, biases: widths.append(len(weights)) or launch(x, weights, biases)
     )
-    check_every_step(packed_model("mixtral", dense="self_attn"), PROMPT[:1], STEPS // 10 + 2)
+    check_every_step(packed_model("gpt_oss", dense="self_attn"), PROMPT[:1], STEPS // 10 + 2)
     assert {*widths} == {1, 3}
 
 

@@ -17,7 +17,15 @@ from ..frontend import Frontend, Past
 from .probing import Stub, agree, noise, with_stubs
 
 _FAR_POSITIONS = (10**6, 3 * 10**5)  # some families scale their queries beyond their original context
-_ROTATIONS = {"full": [Rotation(), Rotation("twice", reads_interleaved=True)], "half": [], "complex": []}
+_ROTATIONS = {
+    "full": [
+        Rotation(kind, *pairs)
+        for kind in ("elements", "twice")
+        for pairs in ((False, False), (True, True), (True, False))
+    ],
+    "half": [Rotation("pairs"), Rotation("pairs", True, True)],
+    "complex": [Rotation("complex", True, True)],
+}
 
 
 class Tables(NamedTuple):
