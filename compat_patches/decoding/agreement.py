@@ -54,6 +54,15 @@ class ForcedRouting(TorchFunctionMode):
         return torch.return_types.topk((scores.gather(-1, chosen), chosen))
 
 
+def without_padding(got: Tensor, want: Tensor, mask: Tensor | None, lengths: Sequence[int]) -> Tensor:
+    """Each kind of attention gives a prompt's masked tokens values of its own, so there `want` stands for `got`."""
+    if mask is None or got.shape != want.shape or got.shape[1] == 1:
+        return got
+    positions = torch.tensor(lengths, device=mask.device)[:, None] + torch.arange(got.shape[1], device=mask.device)
+    is_real = mask.bool().gather(1, positions.clamp(max=mask.shape[1] - 1))
+    return torch.where(is_real[..., None].to(got.device), got, want.to(got.device))
+
+
 def check_logits(got: Tensor, want: Tensor, counts: Sequence[int], dtype: torch.dtype) -> None:
     """Judges the worst token, by the norm of its error and by its worst logit. `dtype` is that of the activations."""
     want = want.to(got.device)

@@ -16,6 +16,7 @@ class Batch(NamedTuple):
     positions: Tensor | None = None  # [..., sequences, width]. By default each sequence's length counts on
     mask: Tensor | None = None  # [sequences, position], nonzero for the tokens that may be attended to, new ones too
     extras: Mapping[str, Any] = {}  # the model's other arguments: tensors, and plain values
+    padded_width: int | None = None  # the runner chooses it. 0 for no padding at all
 
     def tensors(self) -> dict[str, Tensor]:
         """Those that the model's own code reads."""
@@ -29,11 +30,13 @@ class Batch(NamedTuple):
     def padded_shapes(self) -> dict[str, tuple[int, ...]]:
         """A tensor with a value for each token ends in [sequences or 1, width], and one for each column is [width]."""
         sequences, width = self.tokens.shape
-        rows, columns = bucket(sequences), bucket(width)
+        rows, columns = bucket(sequences), self.padded_width or width_bucket(width)
         ends: dict[tuple[int, ...], tuple[int, ...]] = {(1, width): (1, columns), (width,): (columns,)}
         ends[sequences, width] = rows, columns
         shapes = {name: tuple(tensor.shape) for name, tensor in self.tensors().items()}
-        if any(shape[-2:] not in ends for shape in shapes.values()):  # nobody can tell which axes it has
+        if self.padded_width == 0 or any(
+            shape[-2:] not in ends for shape in shapes.values()
+        ):  # or its axes are unknown
             return shapes
         return {name: shape[:-2] + ends[shape[-2:]] for name, shape in shapes.items()}
 
@@ -43,3 +46,8 @@ def bucket(size: int) -> int:
     power = 1 << size.bit_length()
     step = max(1, min(power // 4, max(16, power // 16)))
     return size + -size % step
+
+
+def width_bucket(tokens: int) -> int:
+    """Rounds up to 1, 8, 16, 32 and so on. These are coarse, since one replay must share the cost of a capture."""
+    return 1 if tokens == 1 else max(8, 1 << (tokens - 1).bit_length())

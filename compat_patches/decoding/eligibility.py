@@ -38,10 +38,10 @@ def check_modules(modules: Modules) -> list[torch.device]:
     devices: dict[torch.device, None] = {}
     for path, module in modules.items():
         path = path or "the model"
-        if not only_computes(module):
+        if not only_computes(module, with_gradients=False):
             raise Uncapturable(f"{path} has a hook or a `forward` of its own, or is offloaded")
-        if module.training and (module is modules[""] or (isinstance(module, nn.Dropout) and module.p)):
-            raise Uncapturable(f"{path} is in training mode")
+        if module.training and isinstance(module, nn.Dropout) and module.p:
+            raise Uncapturable(f"{path} is an active dropout")
         for tensor in module._parameters.values():
             if tensor is not None:
                 if type(tensor) not in (Tensor, nn.Parameter) and not is_borrowed(module):

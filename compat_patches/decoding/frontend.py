@@ -32,6 +32,9 @@ class Frontend(Protocol):
     def check(self, model: nn.Module) -> None:
         """Raises Uncapturable for what rules a graph out. It is asked in each call that finds no graph."""
 
+    def is_causal(self, model: nn.Module) -> bool:
+        """Whether a token sees none that follows it. That matters only for a step of several tokens."""
+
     def max_length(self, model: nn.Module) -> int:
         """Up to here, a token attends to all before it that its window leaves."""
 
@@ -59,4 +62,7 @@ class Frontend(Protocol):
         """Such arguments, with a new cache that has copies of these states."""
 
     def forward(self, model: nn.Module, batch: Batch, cache: KVCache, past: Past) -> Tensor:
-        """The [sequences, width, vocabulary] logits of a model or its shadow. It must leave `cache` as it is."""
+        """The [sequences, width, vocabulary] logits of a model or its shadow. It must leave `cache` as it is.
+
+        A decoder without a head gives its last hidden states, which the runner calls logits too.
+        """

@@ -1,7 +1,8 @@
 """Decides when a capture will pay. All amounts are in eager steps, and nothing is timed, so a script repeats itself.
 
 A capture is certain to pay only if the caller is sure to run enough steps. Any other is a bet, which is made once a
-shape has cost as much eagerly as its capture would, and only while the earlier bets have been repaid.
+shape has cost as much eagerly as its capture would, and only while the earlier bets have been repaid. A script
+has few prompts, and its user waits for each. So there the bet comes sooner, and nobody is sure of more.
 """
 
 from __future__ import annotations
@@ -11,6 +12,8 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 BREAK_EVEN = 16  # the replays that repay a capture
+PROMPT_PATIENCE = 3  # the prompts of one shape that run eagerly first
+_PROMPT_SAVING = 0.5  # of an eager step. A replay of many tokens keeps the GPU busy for a good part of that
 _ALLOWANCE = 0.1  # of each eager step, towards another bet
 _MAX_KEYS = 256
 
@@ -28,19 +31,19 @@ class _Failure(NamedTuple):
 
 
 class Payoff:
-    def __init__(self) -> None:
-        self._debt, self._is_first = 0.0, True
+    def __init__(self, of_prompts: bool = False) -> None:
+        self._debt, self._is_first, self._of_prompts = 0.0, True, of_prompts
         self._eager_steps: Counter[Hashable] = Counter()  # since the last attempt
         self._failures: dict[Hashable, _Failure] = {}
 
     def objection(self, key: Hashable, outlook: Outlook) -> str | None:
         """Why a step of this shape should run eagerly for now, if so. It then counts as having done that."""
-        spent = self._eager_steps[key]
+        spent, is_first_chance = self._eager_steps[key], self._is_first and outlook.at_most >= BREAK_EVEN
         if failure := self._failures.get(key):
             reason = failure.reason if spent < failure.wait else None
-        elif outlook.at_least >= BREAK_EVEN + self._debt or (self._is_first and outlook.at_most >= BREAK_EVEN):
+        elif not self._of_prompts and (outlook.at_least >= BREAK_EVEN + self._debt or is_first_chance):
             reason = None
-        elif spent < BREAK_EVEN or self._debt:
+        elif spent < (PROMPT_PATIENCE if self._of_prompts else BREAK_EVEN) or self._debt:
             reason = f"a new graph takes {BREAK_EVEN} steps to pay, and such calls have been too few or too short"
         else:
             reason = None
@@ -50,6 +53,10 @@ class Payoff:
             self._eager_steps[key] += 1
             self._repay(_ALLOWANCE)
         return reason
+
+    def is_wanted(self, key: Hashable) -> bool:
+        """Whether steps of this shape are waiting for a graph."""
+        return key in self._eager_steps and key not in self._failures
 
     def refused(self, key: Hashable) -> None:
         """For what the user may undo at any time. Finding it out costs about a step, so it is not asked at each."""
@@ -63,7 +70,7 @@ class Payoff:
         self._failures.pop(key, None)
 
     def replayed(self) -> None:
-        self._repay(1)
+        self._repay(_PROMPT_SAVING if self._of_prompts else 1)
 
     def failed(self, key: Hashable, reason: str, may_pass: bool) -> None:
         """No failure is final. One that may pass is tried again at once, and each repeat waits four times as long."""

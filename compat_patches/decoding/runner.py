@@ -24,11 +24,14 @@ from ..kernels.interface import Unavailable
 from . import eligibility
 from .agreement import LogitsMismatch
 from .batch import Batch
+from .direct import DirectStep
 from .eager import eager_logits
 from .frontend import Frontend
 from .idle_steps import IdleSteps
+from .keys import completed, key_of
 from .kv_cache import KVCache
 from .payoff import Outlook, Payoff
+from .prompts import host_bound_tokens, padded_widths
 from .status import Options, Status
 from .step import Launch, Step
 
@@ -38,11 +41,15 @@ class Runner:
 
     def __init__(self, frontend: Frontend, options: Options, status: Status | None = None) -> None:
         self.frontend, self.options, self.status = frontend, options, status or Status()
-        self.steps, self.payoff = IdleSteps(), Payoff()
+        self.steps, self.payoff, self.prompt_payoff = IdleSteps(), Payoff(), Payoff(of_prompts=True)
+        self.host_bound_tokens = 0
 
-    def session(self, model: nn.Module, checks_each_step: bool = True) -> Session:
-        """Without `checks_each_step`, the caller vouches that nothing changes the model or the cache between steps."""
-        return Session(self, model, checks_each_step)
+    def session(self, model: nn.Module, checks_each_step: bool = True, follows_prefill: bool = False) -> Session:
+        """Without `checks_each_step`, the caller vouches that nothing changes the model or the cache between steps.
+
+        With `follows_prefill`, the experts are taken on trust: that step has just checked them.
+        """
+        return Session(self, model, checks_each_step, follows_prefill)
 
 
 class _Started(NamedTuple):
@@ -54,12 +61,15 @@ class _Started(NamedTuple):
 class Session:
     """A context. It has the step that it last used to itself."""
 
-    def __init__(self, runner: Runner, model: nn.Module, checks_each_step: bool) -> None:
+    def __init__(self, runner: Runner, model: nn.Module, checks_each_step: bool, follows_prefill: bool) -> None:
         self._runner, self._model, self._checks_each_step = runner, model, checks_each_step
+        self._follows_prefill, self._payoff = follows_prefill, runner.payoff
+        self._checked: set[Step] = set()  # since the model could last have changed
+        self._checks_later = False
         self.outlook = Outlook()  # the caller may say more
         self._key: Hashable = None  # of the last batch
         self._step: Step | None = None
-        self._refusal: str | None = None  # why no step of that key can be replayed in this session
+        self.refusal: str | None = None  # why no step of that key can be replayed in this session
         self._started: _Started | None = None
         self._committed: KVCache | None = None  # whose recurrent states the step still has
 
@@ -72,36 +82,45 @@ class Session:
 
     def forward(self, batch: Batch, cache: KVCache) -> Tensor:
         """Appends the tokens to the cache. The [sequences, width, vocabulary] logits are the caller's own."""
-        batch = _completed(batch, cache)
-        if not self.start(batch, cache) or (logits := self.finish()) is None:
+        batch = completed(batch, cache)
+        if (logits := self.replay(batch, cache)) is None:
             assert batch.counts is not None
             cache.reserve(batch.counts)
             logits = eager_logits(self._model, self._runner.frontend, batch, cache, appends=True)
             cache.advance(batch.counts)
         return logits
 
+    def replay(self, batch: Batch, cache: KVCache) -> Tensor | None:
+        """As `forward`, but None if the step must run eagerly. A steady model is checked while the GPU works."""
+        for self._checks_later in (True, False) if self._runner.steps.is_steady else (False,):
+            if not self.start(batch, cache):
+                return None
+            if (logits := self.finish()) is not None:
+                return logits
+        return None
+
     def start(self, batch: Batch, cache: KVCache) -> bool:
         """Launches a replay, after a capture if need be. False if the step must run eagerly: the status says why."""
         self.cancel()
-        batch = _completed(batch, cache)
-        key = _key_of(batch, cache, self._runner.frontend)
+        self._payoff = self._runner.payoff if batch.tokens.shape[1] == 1 else self._runner.prompt_payoff
+        batch, key = self._padded(completed(batch, cache), cache)
         try:
             if key != self._key or (self._step and not self._step.state.is_alive()):
                 self._look_up(key)
             elif self._checks_each_step:
                 eligibility.check_surroundings()
-            if reason := self._refusal or (None if self._step else self._capture(batch, cache)):
+            if reason := self.refusal or (None if self._step else self._capture(batch, cache)):
                 return self.note_eager(reason)
             self._launch(batch, cache)
         except Uncapturable as refusal:
             self._put_step_back()
-            self._refusal = str(refusal)
-            return self.note_eager(self._refusal)
+            self.refusal = str(refusal)
+            return self.note_eager(self.refusal)
         except torch.cuda.OutOfMemoryError:
-            self._step, self._refusal = None, "the GPU has too little memory for a graph"
+            self._step, self.refusal = None, "the GPU has too little memory for a graph"
             self._runner.steps.clear()
-            warn_once(f"Decoding goes on without a CUDA graph, because {self._refusal}.")
-            return self.note_eager(self._refusal)
+            warn_once(f"Decoding goes on without a CUDA graph, because {self.refusal}.")
+            return self.note_eager(self.refusal)
         return True
 
     def start_ahead(self, batch: Batch, cache: KVCache) -> bool:
@@ -110,7 +129,7 @@ class Session:
         if step is None or not step.may_be_discarded or not step.state.is_alive():
             return False
         try:
-            self._launch(_completed(batch, cache), cache)
+            self._launch(completed(batch, cache), cache)
         except (Uncapturable, torch.cuda.OutOfMemoryError):  # `start` will meet it too, and say so
             return False
         return True
@@ -120,18 +139,20 @@ class Session:
         assert self._started is not None and self._step is not None
         (launch, batch, cache), step = self._started, self._step
         # The GPU is busy now, so this check is free.
-        is_current = step.state.is_current() if self._checks_each_step else step.state.is_alive()
+        is_current = self._is_current(step)
         self.cancel()
+        if self._checks_each_step:
+            self._checked.clear()
         if not is_current:
             self._put_step_back()
-            self._key = None
+            self._key, self._runner.steps.is_steady = None, False
             self.note_eager("the model changed during the call")
             return None
         assert batch.counts is not None
         step.commit(batch.counts, cache)
         self._committed = cache
-        self._runner.payoff.replayed()
-        self._runner.status.note(None)
+        self._payoff.replayed()
+        self._runner.status.note(None, is_direct=isinstance(step, DirectStep))
         return launch.logits
 
     def cancel(self) -> None:
@@ -140,10 +161,34 @@ class Session:
             self._started.launch.join()
             self._started = self._committed = None
 
+    def forget_states(self) -> None:
+        """Call after changing the cache's recurrent states, in a session that does not check each step."""
+        self._committed = None
+
     def note_eager(self, reason: str) -> bool:
         self._committed = None
-        self._runner.status.note(reason)
+        if self._checks_each_step:
+            self._checked.clear()
+        self._runner.status.note(reason, decoding_steps=int(self._payoff is self._runner.payoff))
         return False
+
+    def _is_current(self, step: Step) -> bool:
+        state, checks_its_experts = step.state, self._follows_prefill or isinstance(step, DirectStep)
+        if step not in self._checked and state.is_current() and (checks_its_experts or state.are_experts_current()):
+            self._checked.add(step)
+        return step in self._checked and state.is_alive()
+
+    def _padded(self, batch: Batch, cache: KVCache) -> tuple[Batch, Hashable]:
+        """For the narrowest graph that there is, or else for the widest that other steps are waiting for."""
+        runner = self._runner
+        if batch.tokens.shape[1] == 1:
+            return batch, key_of(batch, cache, runner.frontend)
+        if not runner.host_bound_tokens:
+            runner.host_bound_tokens = host_bound_tokens(self._model, cache)
+        batches = [batch._replace(padded_width=each) for each in padded_widths(batch, runner.host_bound_tokens)]
+        choices = [(each, key_of(each, cache, runner.frontend)) for each in batches]
+        ready = [each for each in choices if each[1] in runner.steps or (self._step and each[1] == self._key)]
+        return (ready or [each for each in choices[::-1] if self._payoff.is_wanted(each[1])] or choices)[0]
 
     def _launch(self, batch: Batch, cache: KVCache) -> None:
         assert self._step is not None
@@ -152,17 +197,19 @@ class Session:
 
     def _look_up(self, key: Hashable) -> None:
         self._put_step_back()
-        self._key, self._refusal = key, None
+        self._key, self.refusal = key, None
         eligibility.check_surroundings()
-        self._step = self._runner.steps.take(key)
-        if self._step is None:
+        self._step = self._runner.steps.take(
+            key, lambda step: (self._checks_later and step.may_be_discarded) or self._is_current(step)
+        )
+        if self._step is None and self._follows_prefill:  # for the true reason. A single step could not afford this
             self._runner.frontend.check(self._model)
             eligibility.check_modules(dict(modules_outside_experts(self._model)))
 
     def _capture(self, batch: Batch, cache: KVCache) -> str | None:
         """Why there is still no step, if so."""
-        runner, frontend, model = self._runner, self._runner.frontend, self._model
-        if objection := runner.payoff.objection(self._key, self.outlook):
+        runner, frontend, model, payoff = self._runner, self._runner.frontend, self._model, self._payoff
+        if objection := payoff.objection(self._key, self.outlook):
             return objection
         modules = dict(modules_outside_experts(model))
         try:
@@ -170,13 +217,15 @@ class Session:
             devices = eligibility.check_modules(modules)
             code = eligibility.check_code(modules, frontend.cache_classes(cache), frontend)
             eligibility.check_kernels(modules, next(iter(cache.layers.values())).keys.dtype)
-            if cache.states() and batch.tokens.shape[1] > 1:
+            if batch.tokens.shape[1] > 1 and cache.states():
                 raise Uncapturable("its recurrent state takes one token at a time")
+            if batch.tokens.shape[1] > 1 and not frontend.is_causal(model):
+                raise Uncapturable("its attention is not causal")
         except Uncapturable:
-            runner.payoff.refused(self._key)
+            payoff.refused(self._key)
             raise
         try:
-            step = Step(batch, cache, devices)
+            step = (DirectStep if batch.padded_width == 0 else Step)(batch, cache, devices)
             step.capture(model, frontend, runner.options, code, runner.steps.pool, batch, cache)
         except Exception as error:
             if isinstance(error, Unavailable) and runner.options.fuse:  # the modules' own code needs fewer kernels
@@ -184,13 +233,14 @@ class Session:
                 return self._capture(batch, cache)
             is_foreseen = isinstance(error, (Uncapturable, LogitsMismatch, Unavailable))
             reason = str(error) if is_foreseen else f"capturing its step failed with {summary_of(error)}"
-            runner.payoff.failed(self._key, reason, may_pass=not isinstance(error, (Uncapturable, Unavailable)))
+            payoff.failed(self._key, reason, may_pass=not isinstance(error, (Uncapturable, Unavailable)))
             if isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError)):
                 raise
             if not is_foreseen:
                 warn_once(f"Decoding goes on without a CUDA graph for now, because {reason}")
             return reason
-        runner.payoff.captured(self._key)
+        payoff.captured(self._key)
+        self._checked.add(step)
         self._step, runner.status.fused = step, step.fused
         return None
 
@@ -198,28 +248,3 @@ class Session:
         step, self._step, self._committed = self._step, None, None
         if step is not None:
             self._runner.steps.keep(self._key, step)
-
-
-def _completed(batch: Batch, cache: KVCache) -> Batch:
-    """With its defaults filled in. The attention kernel trusts these sizes."""
-    (sequences, width), lengths, mask = batch.tokens.shape, cache.lengths, batch.mask
-    counts = [width] * sequences if batch.counts is None else batch.counts
-    if not sequences == len(lengths) == len(counts) or min(counts) < 0 or max(counts) > width:
-        raise ValueError(f"{sequences} rows of {width} tokens cannot add {list(counts)} to {len(lengths)} sequences.")
-    if mask is not None and (len(mask) != sequences or mask.shape[1] < max(map(sum, zip(lengths, counts)))):
-        raise ValueError(f"A mask of {tuple(mask.shape)} does not cover {lengths} tokens and {list(counts)} more.")
-    positions = batch.positions
-    if positions is None:
-        positions = (torch.tensor(lengths, device="cpu")[:, None] + torch.arange(width, device="cpu")).to(batch.tokens)
-    return batch._replace(counts=counts, positions=positions)
-
-
-def _key_of(batch: Batch, cache: KVCache, frontend: Frontend) -> Hashable:
-    """Equal for the steps that one graph can replay, as long as the model stays the same."""
-    shapes, tensors = batch.padded_shapes(), batch.tensors()
-    inputs = tuple((name, shapes[name], tensor.dtype) for name, tensor in tensors.items())
-    settings = tuple((name, repr(value)) for name, value in batch.extras.items() if name not in tensors)
-    autocast = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled() else None
-    matmul = torch.backends.cuda.matmul
-    precision = getattr(matmul, "fp32_precision", None) or matmul.allow_tf32  # the first from torch 2.9
-    return inputs, settings, autocast, precision, cache.spec(), tuple(frontend.cache_classes(cache))

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
 
-from ..engine.messages import log
+from ..engine.messages import log, warn_once
+from .remedies import remedy_for
+
+_STEPS_BEFORE_A_WARNING = 64  # about two seconds
 
 
 @dataclass(frozen=True)
@@ -16,20 +20,29 @@ class Options:
 class Status:
     """Of the model's last step."""
 
+    subject: str = "generate"
     is_replayed: bool = False
+    is_direct: bool = False  # if so, it was too long for a graph, and ran on the fused kernels without one
     reason: str = ""  # why it ran eagerly
     fused: dict[str, int] = field(default_factory=dict)  # how many modules of each kind the last capture fused
+    _slow_steps: Counter[str] = field(default_factory=Counter)  # by their remedy
 
-    def note(self, reason: str | None) -> None:
-        """None for a step that was replayed."""
-        if (self.is_replayed, self.reason) != (news := (reason is None, reason or "")):
-            self.is_replayed, self.reason = news
+    def note(self, reason: str | None, decoding_steps: int = 0, is_direct: bool = False) -> None:
+        """None for a step that was replayed. Eager `decoding_steps` add up to a warning, if there is a remedy."""
+        if (self.is_replayed, self.is_direct, self.reason) != (news := (reason is None, is_direct, reason or "")):
+            self.is_replayed, self.is_direct, self.reason = news
             log(self.of_last_step())
+        if reason and decoding_steps and (remedy := remedy_for(reason)):
+            before, self._slow_steps[remedy] = self._slow_steps[remedy], self._slow_steps[remedy] + decoding_steps
+            if before < _STEPS_BEFORE_A_WARNING <= before + decoding_steps:
+                warn_once(f"Decoding runs several times slower than it could, because {reason}. {remedy}")
 
     def of_last_step(self) -> str:
+        if self.is_direct:
+            return f"{self.subject} ran its prompt on the fused kernels"
         if self.is_replayed:
-            return "generate replayed its decoding step as a CUDA graph"
-        return self.reason and f"generate ran eagerly, because {self.reason}"
+            return f"{self.subject} replayed its decoding step as a CUDA graph"
+        return self.reason and f"{self.subject} ran eagerly, because {self.reason}"
 
     def of_fusion(self) -> str:
         counts = ", ".join(f"{count} {kind}" for kind, count in self.fused.items())

@@ -19,7 +19,7 @@ from ..graphs.pool import MemoryPool
 from ..graphs.shadow import modules_outside_experts
 from ..kernels.triton.attention.table import KVTable
 from ..torch_internals import copy_each
-from .agreement import ForcedRouting, check_logits
+from .agreement import ForcedRouting, check_logits, without_padding
 from .batch import Batch
 from .eager import eager_logits
 from .frontend import Frontend
@@ -41,8 +41,13 @@ class Step:
     """It holds neither the model nor a cache. One caller uses it at a time, since it has the graph's inputs."""
 
     def __init__(self, batch: Batch, cache: KVCache, devices: Sequence[torch.device]) -> None:
+        self._devices = devices
+        self._allocate(batch, cache)
+        self.unload()
+
+    def _allocate(self, batch: Batch, cache: KVCache) -> None:
         shapes, specs = batch.padded_shapes(), {number: layer.spec for number, layer in cache.layers.items()}
-        sequences, self._devices = shapes["tokens"][0], devices
+        sequences, devices = shapes["tokens"][0], self._devices
         with torch.inference_mode(False):  # what a graph keeps must be writable outside that mode too
             self._tables = {
                 device: KVTable({n: s for n, s in specs.items() if s.device == device}, sequences, cache.page, device)
@@ -54,7 +59,10 @@ class Step:
             }
             self._states = [each.new_zeros((sequences, *each.shape[1:])[: each.dim()]) for each in cache.states()]
         self.nbytes = sum(state.nbytes for state in self._states)  # outside the shared pool
-        self.unload()
+        self._layout: tuple[weakref.ref[KVCache], int] | None = None
+        self._block_tables: list[Tensor] = []
+        self._masks: list[Tensor] = []
+        self._shape: object = None
 
     def capture(
         self,
@@ -70,7 +78,7 @@ class Step:
         self.max_length = frontend.max_length(model)
         self._load(batch, cache, has_states=False)
         padded = batch.with_tensors(self._inputs)
-        with capture.exclusive(), _for_a_graph(), Tracer(frontend, options, self._tables) as tracer:
+        with capture.exclusive(), for_a_graph(), Tracer(frontend, options, self._tables) as tracer:
             tracer.run(model, padded, cache, self._states, None)
             for own, state in zip(self._states, cache.states()):
                 if own.device not in self._devices and not torch.equal(own, state):
@@ -79,12 +87,8 @@ class Step:
             with capture.Recorder(self._devices, pool) as recorder:
                 self._logits = tracer.run(model, padded, cache, self._states, recorder)
                 self._recording, (logits, *choices) = recorder.finish([self._logits, *tracer.routing.choices])
-            with ForcedRouting(choices, padded.tokens.shape, batch.tokens.shape) if choices else nullcontext():
-                expected = eager_logits(model, frontend, batch, cache, appends=False)
+            self._check(_corner(logits, batch.tokens.shape), choices, model, frontend, batch, cache)
             self._take_notes(model, frontend, code, tracer)  # last, since a first call gives modules attributes
-        assert batch.counts is not None
-        dtype = next(iter(cache.layers.values())).keys.dtype
-        check_logits(_corner(logits, batch.tokens.shape), expected, batch.counts, dtype)
 
     def launch(self, batch: Batch, cache: KVCache, has_states: bool = False) -> Launch:
         """`has_states` if nobody has touched the cache's recurrent states since this step's last commit."""
@@ -100,12 +104,19 @@ class Step:
         cache.advance(counts)
 
     def unload(self) -> None:
-        """Lets go of all that belongs to one cache. The next caller may work on another stream."""
+        """The next caller may work on another stream."""
         self._last_use: capture.Action | None = capture.fence(self._devices)
-        self._layout: object = None
-        self._block_tables: list[Tensor] = []
-        self._masks: list[Tensor] = []
-        self._shape: object = None
+
+    def _check(
+        self, logits: Tensor, choices: list[Tensor], model: nn.Module, frontend: Frontend, batch: Batch, cache: KVCache
+    ) -> None:
+        with ForcedRouting(choices, self._inputs["tokens"].shape, batch.tokens.shape) if choices else nullcontext():
+            expected = eager_logits(model, frontend, batch, cache, appends=False)
+        dtypes = [layer.keys.dtype for layer in cache.layers.values()]
+        dtypes += [torch.get_autocast_dtype("cuda")] * torch.is_autocast_enabled()
+        coarsest = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
+        assert batch.counts is not None
+        check_logits(without_padding(logits, expected, batch.mask, cache.lengths), expected, batch.counts, coarsest)
 
     def _take_notes(self, model: nn.Module, frontend: Frontend, code: ReachableCode, tracer: Tracer) -> None:
         self._read_by_the_graph = tracer.fusion.merged if tracer.fusion else []
@@ -125,6 +136,8 @@ class Step:
         if self._last_use:
             self._last_use()
             self._last_use = None
+        if self._layout and self._layout[0]() is not cache:  # what the last caller allocated belongs to its stream
+            self._masks = []
         self._load_masks(batch.mask)
         if (layout := (weakref.ref(cache), cache.layout_version)) != self._layout:
             self._block_tables = list(map(cache.block_table, self._devices))
@@ -162,7 +175,7 @@ class Step:
 
 
 @contextmanager
-def _for_a_graph() -> Iterator[None]:
+def for_a_graph() -> Iterator[None]:
     """What it keeps must be writable outside inference mode, and autocast's copies of weights would not last."""
     is_autocast, autocast_type = torch.is_autocast_enabled(), torch.get_autocast_dtype("cuda")
     uncached = torch.autocast("cuda", autocast_type, cache_enabled=False) if is_autocast else nullcontext()

@@ -12,7 +12,7 @@ from ..graphs.capture import Recorder
 from ..graphs.guard import CaptureGuard, Uncapturable
 from ..graphs.kept_state import refusing_kept_state
 from ..graphs.shadow import Shadow, modules_outside_experts
-from ..kernels.triton import attention
+from ..kernels.triton import attention, prefill
 from ..kernels.triton.attention import Prologue, Scores
 from ..kernels.triton.attention.table import KVTable
 from ..torch_internals import scaled_dot_product_attention
@@ -26,13 +26,18 @@ from .kv_cache import KVCache
 from .rotary import SharedRotary
 from .status import Options
 
+_MOST_TOKENS_BY_ROW = 16  # of a sequence. Up to here the decoding kernel is faster, since it splits the context
+
 
 class Tracer:
     """A context. It holds the model's tensors, and lets go of them as it ends."""
 
-    def __init__(self, frontend: Frontend, options: Options, tables: Mapping[torch.device, KVTable]) -> None:
+    def __init__(
+        self, frontend: Frontend, options: Options, tables: Mapping[torch.device, KVTable], has_any_width: bool = False
+    ) -> None:
         self._frontend, self._tables, self._shadow = frontend, tables, Shadow()
         self._attended: set[int] = set()
+        self._has_any_width = has_any_width  # the decoding kernel would be compiled for each
         self.rotaries: list[SharedRotary] = []
         self.fusion = Fusion(self._attend, frontend) if options.fuse else None
         self.guard = CaptureGuard(list(tables))
@@ -52,11 +57,9 @@ class Tracer:
         self, model: nn.Module, batch: Batch, cache: KVCache, states: Sequence[Tensor], recorder: Recorder | None
     ) -> Tensor:
         """A warm-up if there is no recorder. That compiles the kernels, and finds what a graph cannot hold."""
-        shadow = self._shadow.of(model, self._adapt, moves_inputs=len(self._tables) > 1)
+        shadow = self._root = self._shadow.of(model, self._adapt, moves_inputs=len(self._tables) > 1)
         interception, self.routing = Interception(self._attend, is_warm_up=recorder is None), RecordedRouting()
-        self._attended.clear()
-        for rotary in self.rotaries:
-            rotary.begin_step()
+        self._begin_step()
         fused = FUSED_FUNCTIONS if self.fusion else {}
         self.guard.recorder = recorder
         self.guard.replacements = {scaled_dot_product_attention: interception.sdpa, **fused}
@@ -69,6 +72,29 @@ class Tracer:
             for mode in (self.guard, *([self.fusion.residuals] if self.fusion else []), self.routing):
                 contexts.enter_context(mode)
             logits = self._frontend.forward(shadow, batch, cache, past)
+        return self._if_attended(logits, cache)
+
+    def run_unwatched(self, batch: Batch, cache: KVCache, table: KVTable) -> Tensor:
+        """After a warm-up on one GPU. It keeps nothing of the step, and goes without modes, which slow Python down."""
+        self._tables, interception = {table.numbers.device: table}, Interception(self._attend, is_warm_up=False)
+        try:
+            with self._frontend.attending(interception):
+                logits = self._frontend.forward(
+                    self._root, batch, cache, Past(interception.update, table.longest, None, [])
+                )
+            return self._if_attended(logits, cache)
+        finally:
+            self._begin_step()
+            self.routing = RecordedRouting()
+            with self.fusion.residuals if self.fusion else ExitStack():  # which forgets its last sum as it starts
+                pass
+
+    def _begin_step(self) -> None:
+        self._attended.clear()
+        for rotary in self.rotaries:
+            rotary.begin_step()
+
+    def _if_attended(self, logits: Tensor, cache: KVCache) -> Tensor:
         if missed := cache.layers.keys() - self._attended:
             raise Uncapturable(f"layer {min(missed)} computes its attention in its own code")
         return logits
@@ -77,10 +103,14 @@ class Tracer:
         table = self._tables[q.device]
         if layer not in table.layers:
             raise Uncapturable(f"layer {layer} attends to something other than its KV cache")
-        if reason := attention.obstacle(q, k, v, table.layers[layer]):
+        is_prompt = self._has_any_width or len(q) > _MOST_TOKENS_BY_ROW * table.sequences
+        if reason := attention.obstacle(q, k, v, table.layers[layer]) or (
+            is_prompt and prefill.obstacle(k, v, prologue)
+        ):
             raise Uncapturable(f"in layer {layer}, {reason}")
         self._attended.add(layer)
-        return attention.attend(q, k, v, table, layer, scores, prologue)
+        out = (prefill if is_prompt else attention).attend(q, k, v, table, layer, scores, prologue)
+        return out.to(torch.get_autocast_dtype("cuda")) if torch.is_autocast_enabled() else out  # as torch's own does
 
     def _adapt(self, module: nn.Module, shadow: nn.Module) -> None:
         self._frontend.prepare_shadow(module, shadow)

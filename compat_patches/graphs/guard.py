@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -55,6 +56,9 @@ class CaptureGuard(TorchFunctionMode):
         if device and _waits_for_gpu(name, args, tensors):
             raise Uncapturable(f"the step reads a value on the host, by `{name}`")
 
+        if _is_random(name, args, kwargs):
+            raise Uncapturable(f"the step draws random numbers, by `{name}`")
+
         target = _target_of_copy(name, args, kwargs)
         if target is not None and target != device:
             if device is None and target.type == "cuda":
@@ -89,6 +93,21 @@ def _waits_for_gpu(name: str, args: Any, tensors: list[Tensor]) -> bool:
     if name == "__getitem__":
         return any(index.dtype is torch.bool for index in tensors[1:])
     return name in _HOST_READS or (name == "where" and len(args) == 1)
+
+
+def _is_random(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    if "dropout" in name:  # of (input, p, training)
+        p, training = (*args[1:3], *(kwargs.get(own, True) for own in ("p", "training")[len(args) - 1 :]))
+        return bool(p and training)
+    return name == "gumbel_softmax" or (name != "scaled_dot_product_attention" and _is_seeded(name))
+
+
+@functools.cache
+def _is_seeded(name: str) -> bool:
+    """As torch has tagged the operator of that name."""
+    operator = None if name.startswith("__") else getattr(torch.ops.aten, name, None)
+    overloads = operator.overloads() if isinstance(operator, type(torch.ops.aten.add)) else ()
+    return any(torch.Tag.nondeterministic_seeded in getattr(operator, each).tags for each in overloads)
 
 
 def _target_of_copy(name: str, args: Any, kwargs: dict[str, Any]) -> torch.device | None:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import numbers
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..layers.binding import BINDING
+from ..layers.known_code import hooks_for_inference
 from ..layers.moe import has_packed_experts
 from ..layers.snapshot import Slot, Snapshot, call_slots, tensor_slots
 from .code import ReachableCode
@@ -30,13 +33,14 @@ class ModelState:
     def __init__(
         self, modules: list[nn.Module], configs: Iterable[object], code: ReachableCode, tensors_used: Collection[int]
     ) -> None:
-        slots = [slot for module in modules for slot in (*call_slots(module), *tensor_slots(module))]
+        slots = [slot for module in modules for slot in (*_call_slots(module), *tensor_slots(module))]
         for attributes in map(vars, (*modules, *configs)):
             slots += _attribute_slots(attributes, code.names, tensors_used)
-        # The prefill has just passed through each block of experts, which takes a new binding if it has changed.
+        # An eager step through a block of experts gives it a new binding, if it has changed.
         blocks = [vars(module) for module in modules if has_packed_experts(module)]
         slots += [(block, BINDING, id) for block in blocks]
         self._bindings = [block[BINDING] for block in blocks if block.get(BINDING)]
+        self._experts = [weakref.ref(module) for module in modules if has_packed_experts(module)]
         self._snapshot, self._code = Snapshot(modules, slots), code
         self._modules, self._classes = list(map(weakref.ref, modules)), list(map(type, modules))
         self._deaths: list[weakref.ref[Any]] = []
@@ -44,6 +48,11 @@ class ModelState:
     def is_current(self) -> bool:
         same_classes = [type(module()) for module in self._modules] == self._classes
         return same_classes and self.is_alive() and self._code.is_current() and self._snapshot.is_current()
+
+    def are_experts_current(self) -> bool:
+        """Ask after `is_current`, unless an eager step has just run. It is slow, since they are thousands."""
+        one_token, blocks = torch.empty(1, device="meta"), (each() for each in self._experts)
+        return all(not (own := vars(block).get(BINDING)) or own.is_current(block, one_token) for block in blocks)
 
     def is_alive(self) -> bool:
         """Whether all the memory is still there. This is quick enough to ask before every replay."""
@@ -60,6 +69,17 @@ class ModelState:
 
 def plain_settings(owner: object) -> dict[str, Any]:
     return {name: value for name, value in vars(owner).items() if name not in TORCHS_OWN and _is_plain(value)}
+
+
+def _call_slots(module: nn.Module) -> Iterator[Slot]:
+    """A trainer puts a hook on the embedding and takes it off again, which changes no step."""
+    may_get_one = isinstance(module, nn.Embedding) or module._forward_hooks
+    for table, name, reader in call_slots(module):
+        yield table, name, _hook_ids if may_get_one and name == "_forward_hooks" else reader
+
+
+def _hook_ids(hooks: dict[int, Any]) -> list[int]:
+    return list(map(id, hooks_for_inference(hooks)))
 
 
 def _attribute_slots(
@@ -84,6 +104,8 @@ def _summary(value: object) -> object:
         return value.data_ptr(), value.item() if value.is_cpu and not value.dim() else None
     if isinstance(value, (dict, *_SEQUENCES)):
         return list(map(_summary, value.items() if isinstance(value, dict) else value))
+    if isinstance(value, functools.partial):  # each switch of gradient checkpointing makes a new one
+        return _summary([value.func, value.args, value.keywords])
     return repr(value) if isinstance(value, _PLAIN) else id(value)
 
 

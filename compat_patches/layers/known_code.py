@@ -6,7 +6,7 @@ What this package knows of the insides of transformers and accelerate is here.
 from __future__ import annotations
 
 import functools
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import nn
@@ -18,12 +18,13 @@ _SILU = ("SiLU", "SiLUActivation")
 _IDLE_HOOKS = "transformers.utils.output_capturing"  # once asked for hidden states, it leaves hooks that do nothing
 
 
-def only_computes(module: nn.Module) -> bool:
+def only_computes(module: nn.Module, with_gradients: bool = True) -> bool:
     """Whether a call of the module does nothing but run its class's `forward`.
 
     Over several GPUs, accelerate hooks every module just to move its input. That does not count.
     """
-    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    hooks = [*module._forward_pre_hooks.values()]
+    hooks += module._forward_hooks.values() if with_gradients else hooks_for_inference(module._forward_hooks)
     if any(getattr(hook, "__module__", None) != _IDLE_HOOKS for hook in hooks):
         return False
     attributes, own = vars(module), MethodType(type(module).forward, module)  # which removing a wrapper leaves
@@ -32,6 +33,19 @@ def only_computes(module: nn.Module) -> bool:
         is_move = type(hook).__name__ == "AlignDevicesHook" and not hook.offload
         return is_move and isinstance(attributes.get("forward"), functools.partial)
     return bool(attributes.get("forward", own) == own) and attributes.get("_compiled_call_impl") is None
+
+
+def hooks_for_inference(hooks: dict[int, Any]) -> list[Any]:
+    """Without those that only make an output require a gradient, as PEFT, TRL and many scripts give the embedding."""
+
+    def asking_for_a_gradient(module, input, output):  # type: ignore[no-untyped-def]
+        output.requires_grad_(True)
+
+    def essence(hook: object) -> object:
+        code = hook.__code__ if isinstance(hook, FunctionType) else None
+        return code and (code.co_code, code.co_names, code.co_consts)
+
+    return [hook for hook in hooks.values() if essence(hook) != essence(asking_for_a_gradient)] if hooks else []
 
 
 def has_global_hooks() -> bool:

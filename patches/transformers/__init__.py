@@ -155,7 +155,10 @@ PATCHES = (
         symptom="`generate` makes about 30 tokens a second, whatever the GPU, which is idle most of the time.",
         cause="Python launches a thousand small kernels for each token, and attention is planned anew for each length.",
         upstream=_GENERATION_SOURCE,
-        fixes={"transformers.generation.utils": "generation.hooks:install"},
+        fixes={
+            "transformers.generation.utils": "generation.hooks:install",
+            "transformers.modeling_utils": "generation.hooks:join_plain_calls",
+        },
         probe=".probes.generation:fast_generate",
     ),
     Patch(

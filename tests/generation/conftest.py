@@ -1,3 +1,5 @@
+import math
+
 import pytest
 
 from compat_patches.decoding import payoff
@@ -15,8 +17,15 @@ def on_triton(patches_for_the_file):
 @pytest.fixture(autouse=True)
 def graphs(patches, monkeypatch):
     monkeypatch.setattr(payoff, "BREAK_EVEN", 1)  # the tests' texts are short
+    monkeypatch.setattr(payoff, "PROMPT_PATIENCE", math.inf)
     if not GPUS:
         stand_in_for_graphs(monkeypatch)
+
+
+@pytest.fixture
+def prompts_at_once(graphs, monkeypatch):
+    monkeypatch.setattr(payoff, "PROMPT_PATIENCE", 0)
+    monkeypatch.setattr(payoff, "_PROMPT_SAVING", 1)
 
 
 @pytest.fixture(params=["fused", "general"])

@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -102,3 +103,24 @@ def needs_transformers(release):
     from transformers import __version__
 
     return pytest.mark.skipif(Version(__version__) < Version(release), reason=f"needs transformers {release}")
+
+
+def load_kind(folder, kind):
+    """A "dense", an "moe" or a "hybrid" model."""
+    family, settings = {"dense": ("llama", {}), "moe": ("mixtral", {}), "hybrid": ("qwen3_5_text", HYBRID)}[kind]
+    return load(folder, family, **settings)
+
+
+def assert_close(got, expected, limit=0.01):
+    """For [sequences, tokens, width] tensors."""
+    assert got.shape == expected.shape and got.dtype == expected.dtype
+    outs = [SimpleNamespace(logits=each.unbind(1)) for each in (got, expected)]
+    assert_same_logits(*outs, limit)
+
+
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim", "head_dim"), 32),
+    **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
+}
+KINDS = ["dense", "moe", pytest.param("hybrid", marks=needs_transformers("5.17"))]

@@ -141,8 +141,6 @@ def test_a_prompt_of_embeddings(model):
     [
         ({"output_hidden_states": True}, "output_hidden_states is set"),
         ({"output_attentions": True}, "output_attentions is set"),
-        ({"num_beams": 2}, "beam search"),
-        ({"prompt_lookup_num_tokens": 2}, "assisted decoding"),
         ({"use_cache": False}, "without a KV cache"),
     ],
 )

@@ -59,7 +59,7 @@ def test_other_routers_and_hybrid_caches(tmp_path, family, settings):
 
 @pytest.mark.parametrize("family", ["bloom", "mamba"])
 def test_a_family_without_such_attention_runs_eagerly(tmp_path, family):
-    check_eager(load(tmp_path, family), "generate ran eagerly", steps=3)
+    check_eager(load(tmp_path, family), " ran eagerly", steps=3)
 
 
 @needs_transformers("5.27")  # on 4, its cache is not one that a graph could use

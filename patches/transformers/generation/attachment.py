@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from compat_patches.decoding.status import Options, Status
@@ -10,15 +11,27 @@ from compat_patches.layers.binding import Transient
 if TYPE_CHECKING:
     from compat_patches.decoding.runner import Runner
 
-_ATTRIBUTE = "_decoding"
-_latest = [Status()]  # `status()` has one line for the process, which is about the model that generated last
+ATTRIBUTE = "_decoding"
+_latest = [Status()]  # `status()` has one line for the process, which is about the model that ran last
+is_bypassed = ContextVar("is_bypassed", default=False)  # while a call of a decoder must run its own code
+
+
+class _Status(Status):
+    def note(self, *args: Any, **kwargs: Any) -> None:
+        _latest[0] = self
+        super().note(*args, **kwargs)
 
 
 class _Attachment(Transient):
     def __init__(self, model: Any) -> None:
-        self.model_id, self.status = id(model), Status()
+        self.model_id, self.status = (
+            id(model),
+            _Status("generate" if hasattr(model, "generate") and model.can_generate() else "the decoder"),
+        )
         self.runner: Runner | None = None
         self.made_for: object = None
+        self.calls_to_skip = 0  # after a refusal, which takes a while to find again
+        self.was_decoding = 0  # whether the refused step had one token
 
 
 def options_for(model: Any) -> Options:
@@ -31,24 +44,23 @@ def runner_of(model: Any, installation: object) -> Runner:
 
     from .frontend import TransformersFrontend
 
-    attachment, options = _attachment_of(model), options_for(model)
+    attachment, options = attachment_of(model), options_for(model)
     if attachment.runner is None or attachment.made_for != (installation, options):
         attachment.runner = Runner(TransformersFrontend(model), options, attachment.status)
-        attachment.made_for = installation, options
+        attachment.made_for, attachment.calls_to_skip = (installation, options), 0
     return attachment.runner
 
 
 def status_of(model: Any) -> Status:
-    return _attachment_of(model).status
+    return attachment_of(model).status
 
 
 def latest_status() -> Status:
     return _latest[0]
 
 
-def _attachment_of(model: Any) -> _Attachment:
-    attachment: _Attachment | None = vars(model).get(_ATTRIBUTE)
+def attachment_of(model: Any) -> _Attachment:
+    attachment: _Attachment | None = vars(model).get(ATTRIBUTE)
     if attachment is None or attachment.model_id != id(model):  # a shallow copy comes with its original's
-        attachment = vars(model)[_ATTRIBUTE] = _Attachment(model)
-    _latest[0] = attachment.status
+        attachment = vars(model)[ATTRIBUTE] = _Attachment(model)
     return attachment

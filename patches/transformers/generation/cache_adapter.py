@@ -8,11 +8,13 @@ an eager step, an error or Ctrl-C can come at any point.
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
-import operator
 import sys
+import weakref
 from collections import Counter
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -47,12 +49,12 @@ class _ListedLayer:
 
 
 class AttachedCache(KVCache):
-    """It only grows, since transformers' cache can show neither a block table nor sequences of different lengths."""
+    """Its sequences have one length, which is all that transformers' cache can show. It does not keep that alive."""
 
     def __init__(self, cache: Any, argument: str, config: Any) -> None:
         """`argument` is the name under which the model takes it."""
-        self.cache, self.argument, self.steps_left = cache, argument, 1
-        self._own_layers, self._config = _layers_of(cache), config.get_text_config()
+        self._cache, self.argument, self.steps_left = weakref.ref(cache), argument, 1
+        self._own_layers, config = layers_of(cache), config.get_text_config()
         self.classes = list(dict.fromkeys(map(type, (cache, *vars(cache).get("layers", ())))))
         self._attending = {n: each for n, each in enumerate(self._own_layers) if _length(getattr(each, "keys", None))}
         lengths = {getattr(layer, "cumulative_length", layer.keys.shape[2]) for layer in self._attending.values()}
@@ -60,7 +62,7 @@ class AttachedCache(KVCache):
             raise Uncapturable("the layers of its KV cache differ in length" if lengths else "it has no KV cache")
         length = lengths.pop()
         layers = {
-            number: LayerCache(layer.keys, layer.values, self._window(number, layer), length - layer.keys.shape[2])
+            number: LayerCache(layer.keys, layer.values, window_of(config, number, layer), length - layer.keys.shape[2])
             for number, layer in self._attending.items()
         }
         sequences = len(next(iter(layers.values())).keys)
@@ -69,11 +71,34 @@ class AttachedCache(KVCache):
         super().__init__(layers, sequences)
         self.lengths, self.blocks = [length] * sequences, [[number] for number in range(sequences)]
         self._capacity: int = length
-        self._views, self._spec = self._held(), super().spec()
+        self._buffers: dict[int, tuple[Tensor, Tensor]] = {}  # as [sequences, heads, tokens and room, width]
+        self._spec = super().spec()
+        self._note_views()
+
+    @property
+    def cache(self) -> Any:
+        return self._cache()
 
     def is_attached(self, cache: Any) -> bool:
         """False once anyone else has changed the cache, as an eager step does."""
-        return cache is self.cache and bool(self._views) and all(map(operator.is_, self._held(), self._views))
+        is_same = (view() is tensor is not None for view, tensor in zip(self._views, self._held()))
+        return cache is self.cache and bool(self._views) and all(is_same)
+
+    def first_view(self) -> Tensor:
+        """It dies as soon as anyone else changes the cache."""
+        return next(iter(self._attending.values())).keys  # type: ignore[no-any-return]
+
+    def follow_crop(self) -> bool:
+        """Whether the cache has only been shortened. The caller vouches that nobody has kept what was cut off."""
+        if not self._buffers or not all(
+            _length(layer.keys) and layer.keys.untyped_storage().data_ptr() == self._buffers[number][0].data_ptr()
+            for number, layer in self._attending.items()
+        ):
+            return False
+        first = next(iter(self._attending.values()))
+        self.lengths = [getattr(first, "cumulative_length", first.keys.shape[2])] * len(self.lengths)
+        self._note_views()
+        return True
 
     def has_room(self) -> bool:
         return self.lengths[0] < self._capacity
@@ -92,30 +117,42 @@ class AttachedCache(KVCache):
         self._views = []
         for number, layer in self._attending.items():  # one at a time, so that the cache never exists twice
             kept = layer.keys.shape[2]
-            keys, values = (_with_room(tensor, room) for tensor in (layer.keys, layer.values))
-            self.layers[number] = self.layers[number]._replace(keys=keys, values=values, first_kept=length - kept)
-            layer.keys, layer.values = keys[:, :, :kept], values[:, :, :kept]
-        self._capacity, self._views, self.layout_version = length + room, self._held(), self.layout_version + 1
+            stored, buffers = zip(*(self._with_room(tensor, room) for tensor in (layer.keys, layer.values)))
+            self.layers[number] = self.layers[number]._replace(
+                keys=stored[0], values=stored[1], first_kept=length - kept
+            )
+            self._buffers[number] = buffers
+            layer.keys, layer.values = (buffer[:, :, :kept] for buffer in buffers)
+        self._capacity, self.layout_version = length + room, self.layout_version + 1
+        self._note_views()
 
     def advance(self, counts: Sequence[int]) -> None:
         """Shows transformers' cache the tokens that a step has appended."""
         super().advance(counts)
         for number, layer in self._attending.items():
-            keys, values, _, first_kept = self.layers[number]
-            first, length = 0, self.lengths[0] - first_kept
+            (keys, values), first, length = self._buffers[number], 0, self.lengths[0] - self.layers[number].first_kept
             if getattr(layer, "is_sliding", False):
-                first, layer.cumulative_length = max(0, length - layer.sliding_window + 1), self.lengths[0]
+                kept = (
+                    layer.keys.shape[2] + counts[0]
+                    if getattr(layer, "record_past", False)
+                    else layer.sliding_window - 1
+                )
+                first, layer.cumulative_length = max(0, length - kept), self.lengths[0]
             layer.keys, layer.values = keys.narrow(2, first, length - first), values.narrow(2, first, length - first)
         if "_seen_tokens" in vars(self.cache):
             self.cache._seen_tokens += counts[0]
-        self._views = self._held()
+        self._note_views()
+
+    def release(self) -> None:
+        """Call before transformers' code is to read the cache."""
 
     def detach(self) -> None:
         """Leaves transformers' cache with contiguous tensors and no spare room, as eager steps do."""
         has_buffers = self.layout_version and self.is_attached(self.cache)
-        self.layers, self._views = {}, []
-        for layer in self._attending.values() if has_buffers else ():
-            layer.keys, layer.values = (_with_room(tensor, 0) for tensor in (layer.keys, layer.values))
+        self.layers, self._buffers, self._views = {}, {}, []
+        with suppress(torch.cuda.OutOfMemoryError):  # the cache is right without this, only larger
+            for layer in self._attending.values() if has_buffers else ():
+                layer.keys, layer.values = (_with_room(tensor, 0) for tensor in (layer.keys, layer.values))
 
     def stand_in(self, states: Sequence[Tensor]) -> Any:
         """A shallow copy of transformers' cache, with these tensors in place of its recurrent states."""
@@ -126,11 +163,19 @@ class AttachedCache(KVCache):
                 vars(layer).update(
                     {name: dict(value) for name, value in vars(layer).items() if isinstance(value, dict)}
                 )
-            for (place, name), state in zip(_state_places(duplicate), states):
+            for (place, name), state in zip(state_places(duplicate), states):
                 place[name] = state
         else:
             duplicate.key_cache, duplicate.value_cache = list(duplicate.key_cache), list(duplicate.value_cache)
         return duplicate
+
+    def _with_room(self, tensor: Tensor, room: int) -> tuple[Tensor, Tensor]:
+        """A buffer that starts with the tensor: as the kernel takes it, and with the tensor's axes."""
+        buffer = _with_room(tensor, room)
+        return buffer, buffer
+
+    def _note_views(self) -> None:
+        self._views = list(map(weakref.ref, self._held()))
 
     def _held(self) -> list[Tensor]:
         return [tensor for layer in self._attending.values() for tensor in (layer.keys, layer.values)]
@@ -142,17 +187,18 @@ class AttachedCache(KVCache):
             per_token[tensor.device] += tensor.nbytes // tensor.shape[2]
         return min((free_bytes(device) or sys.maxsize) // 4 // nbytes for device, nbytes in per_token.items())
 
-    def _window(self, number: int, layer: Any) -> int:
-        """As transformers' masks have it, also where the cache keeps every token."""
-        config = self._config
-        if getattr(layer, "is_sliding", False):
-            return int(layer.sliding_window)
-        if kinds := getattr(config, "layer_types", None):
-            return int(config.sliding_window) if kinds[number] == "sliding_attention" else NO_WINDOW
-        window = getattr(config, "sliding_window", None)
-        return int(window) if window and _has_a_window(type(config)) else NO_WINDOW
+
+def window_of(config: Any, number: int, layer: Any = None) -> int:
+    """As transformers' masks have it, also where the cache keeps every token."""
+    if getattr(layer, "is_sliding", False):
+        return int(layer.sliding_window)
+    if kinds := getattr(config, "layer_types", None):
+        return int(config.sliding_window) if kinds[number] == "sliding_attention" else NO_WINDOW
+    window = getattr(config, "sliding_window", None)
+    return int(window) if window and _has_a_window(type(config)) else NO_WINDOW
 
 
+@functools.cache
 def _has_a_window(config_class: type) -> bool:
     """A config.json may carry the key for a family that does not read it."""
     return "sliding_window" in inspect.signature(config_class).parameters
@@ -160,10 +206,10 @@ def _has_a_window(config_class: type) -> bool:
 
 def states_of(cache: Any) -> list[Tensor]:
     """The recurrent and convolution states of a hybrid model."""
-    return [place[name] for place, name in _state_places(cache)]
+    return [place[name] for place, name in state_places(cache)]
 
 
-def _state_places(cache: Any) -> list[tuple[dict[Any, Any], Any]]:
+def state_places(cache: Any) -> list[tuple[dict[Any, Any], Any]]:
     owners = [vars(layer) for layer in vars(cache).get("layers", ())]
     places = (place for own in owners for place in (own, *(each for each in own.values() if isinstance(each, dict))))
     return [
@@ -174,7 +220,7 @@ def _state_places(cache: Any) -> list[tuple[dict[Any, Any], Any]]:
     ]
 
 
-def _layers_of(cache: Any) -> list[Any]:
+def layers_of(cache: Any) -> list[Any]:
     kind = type(cache)
     if kind.__name__ != "DynamicCache" or not kind.__module__.startswith("transformers."):
         raise Uncapturable(f"its cache is a {kind.__name__}")
@@ -185,7 +231,8 @@ def _layers_of(cache: Any) -> list[Any]:
     if "layers" not in vars(cache):
         return [_ListedLayer(cache, index) for index in range(len(cache.key_cache))]
     for layer in cache.layers:
-        if type(layer).__name__ not in _LAYER_CLASSES or getattr(layer, "record_past", False):
+        records_states = getattr(layer, "record_past", False) and type(layer).__name__.startswith("Linear")
+        if type(layer).__name__ not in _LAYER_CLASSES or records_states:
             raise Uncapturable(f"its cache has a {type(layer).__name__} that a graph cannot update")
     return list(cache.layers)
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers import StoppingCriteriaList
 
@@ -16,8 +15,10 @@ from compat_patches.decoding.runner import Runner
 from compat_patches.graphs.code import is_foreign
 from compat_patches.graphs.guard import Uncapturable
 from compat_patches.graphs.shadow import modules_outside_experts
+from compat_patches.layers.known_code import only_computes
 
-from . import inputs
+from ..._shared.scoped import setting
+from . import attachment, inputs
 from .cache_adapter import AttachedCache
 from .frontend import PACKAGES, TransformersFrontend
 
@@ -48,15 +49,12 @@ class GenerateCall:
         self._next: Batch | None = None  # a guess at the next step's inputs, still with this step's tokens
         self._guess: Batch | None = None  # the inputs of a step that was started ahead
         self._awaits_prefill = not hasattr(model, "_prefill")  # transformers 5 runs that on the model itself
-        self._is_eager = False
-        self._outlook = _outlook(loop_arguments)
-
-        # The user's own code may change the model or the cache between two steps. transformers' does not.
-        after_criteria = [loop_arguments.get("streamer"), *(getattr(model, name) for name in _BETWEEN_STEPS)]
-        callbacks = [*loop_arguments["logits_processor"], *loop_arguments["stopping_criteria"]]
-        self._may_run_ahead = not is_foreign(after_criteria, PACKAGES)
-        checks_each_step = not self._may_run_ahead or is_foreign(callbacks, PACKAGES)
-        self._session = runner.session(model, checks_each_step)
+        # Then its steps are plain calls of the model, whose decoder may still have a graph of its own.
+        self._is_passed_on = not only_computes(model)
+        self._outlook = outlook_of(loop_arguments)
+        self._may_run_ahead = not _is_foreign_after_criteria(model, loop_arguments)
+        self._has_callbacks = has_callbacks(model, loop_arguments)
+        self._session = runner.session(model, self._has_callbacks, follows_prefill=True)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
@@ -73,27 +71,38 @@ class GenerateCall:
     def __exit__(self, *failure: object) -> None:
         self._session.__exit__()
         if self._cache is not None:
-            with suppress(torch.cuda.OutOfMemoryError):  # the cache is right without this, only larger
-                self._cache.detach()
+            self._cache.detach()
 
-    def stopping_criteria(self) -> Any:
-        return _WatchedCriteria(self._arguments["stopping_criteria"], self._run_ahead)
+    def loop_arguments(self) -> dict[str, Any]:
+        """Those that the loop is to get in place of the caller's."""
+        return {
+            "self": self,
+            "stopping_criteria": _WatchedCriteria(self._arguments["stopping_criteria"], self._run_ahead),
+        }
 
     def __call__(self, **given: Any) -> Any:
         logits = None
-        if not self._awaits_prefill and not self._is_eager:
+        if not self._awaits_prefill and not self._is_passed_on:
             try:
                 logits = self._replay(given)
             except Uncapturable as refusal:
                 self._session.cancel()
                 self._session.note_eager(str(refusal))
-                self._is_eager = True
+                has_cache = any(given.get(name) is not None for name in inputs.CACHE_NAMES)
+                self._is_passed_on = has_cache and not self._arguments.get("synced_gpus")
             self._outlook = Outlook(self._outlook.at_least - 1, self._outlook.at_most - 1)
         if logits is not None and self._cache is not None:
             return self._frontend.output(logits, self._cache.cache)
+        if self._cache is not None:
+            self._cache.release()
+        is_bypassed = not self._awaits_prefill and not self._is_passed_on  # what this runner has judged is settled
         # The adapter would keep each layer's old tensors alive while the eager step makes new ones.
         self._awaits_prefill, self._cache, self._next = False, None, None
-        return self._model(**given)
+        with setting(attachment.is_bypassed, is_bypassed):
+            return self._model(**given)
+
+    def _attach(self, cache: Any, argument: str) -> AttachedCache:
+        return AttachedCache(cache, argument, self._model.config)
 
     def _replay(self, given: dict[str, Any]) -> Tensor | None:
         """None for a step that must run eagerly, though the next may not."""
@@ -107,7 +116,7 @@ class GenerateCall:
         if self._cache is None or not self._cache.is_attached(given[argument]):
             session.cancel()
             self._cache = guess = None
-            self._cache = AttachedCache(given[argument], argument, self._model.config)
+            self._cache = self._attach(given[argument], argument)
         batch = inputs.batch_of(given, self._cache.lengths)
         session.outlook, self._cache.steps_left = self._outlook, int(self._outlook.at_most)
         if guess is None or not inputs.are_equal(guess, batch):
@@ -125,7 +134,17 @@ class GenerateCall:
             self._guess = guess if self._session.start_ahead(guess, cache) else None
 
 
-def _outlook(loop_arguments: Mapping[str, Any]) -> Outlook:
+def has_callbacks(model: Any, loop_arguments: Mapping[str, Any]) -> bool:
+    """The user's own code may change the model or the cache between two steps. transformers' does not."""
+    callbacks = [*loop_arguments["logits_processor"], *loop_arguments["stopping_criteria"]]
+    return _is_foreign_after_criteria(model, loop_arguments) or is_foreign(callbacks, PACKAGES)
+
+
+def _is_foreign_after_criteria(model: Any, loop_arguments: Mapping[str, Any]) -> bool:
+    return is_foreign([loop_arguments.get("streamer"), *(getattr(model, name) for name in _BETWEEN_STEPS)], PACKAGES)
+
+
+def outlook_of(loop_arguments: Mapping[str, Any]) -> Outlook:
     """The prefill gives the first token, and each step one more."""
     config, criteria = loop_arguments["generation_config"], loop_arguments["stopping_criteria"]
     done = loop_arguments["input_ids"].shape[-1] + 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
 from collections.abc import Iterable, Iterator
@@ -22,8 +23,10 @@ from compat_patches.graphs.guard import Uncapturable
 from compat_patches.graphs.shadow import modules_outside_experts
 from compat_patches.kernels.triton.attention import Scores
 
+from ..._shared.scoped import setting
 from ..rotary_device import is_rotary_class
 from ..rotary_inputs import move_tables
+from . import attachment
 from .cache_adapter import AttachedCache, states_of
 from .inputs import CACHE_NAMES
 from .recurrent import arguments_with, states_in
@@ -51,7 +54,7 @@ class TransformersFrontend:
 
     def __init__(self, model: Any) -> None:
         self._config = model.config.get_text_config()
-        self._output: Any = None  # the class of what the model returns, and its fields for the cache
+        self._output: Any = None  # the class of what the model returns, and its fields for the result and the cache
 
     def check(self, model: Any) -> None:
         self._config = model.config.get_text_config()
@@ -59,6 +62,11 @@ class TransformersFrontend:
             raise Uncapturable(f"its attention is {self._config._attn_implementation}")
         if getattr(self._config, "alibi", False):
             raise Uncapturable("its attention has ALiBi's bias")
+
+    def is_causal(self, model: Any) -> bool:
+        owners = [self._config, *(module for _, module in modules_outside_experts(model))]
+        is_bidirectional = getattr(self._config, "use_bidirectional_attention", None) not in (None, False, "vision")
+        return not is_bidirectional and all(vars(owner).get("is_causal") is not False for owner in owners)
 
     def max_length(self, model: Any) -> int:
         return getattr(self._config, "attention_chunk_size", None) or sys.maxsize
@@ -74,6 +82,7 @@ class TransformersFrontend:
         return is_rotary_class(type(module))
 
     def prepare_shadow(self, module: nn.Module, shadow: nn.Module) -> None:
+        vars(shadow).pop(attachment.ATTRIBUTE, None)  # which may come to hold the shadow
         # A module that the prefill has not run may still have a table on the host, and a graph cannot fetch that.
         if self.is_rotary(module) and (buffer := next(module.buffers(), None)) is not None:
             move_tables(module, buffer.device)
@@ -118,39 +127,51 @@ class TransformersFrontend:
 
     def forward(self, model: Any, batch: Batch, cache: KVCache, past: Past) -> Tensor:
         width, arguments = batch.tokens.shape[1], {"use_cache": True, "return_dict": True, **batch.extras}
+        parameters = parameters_of(type(model).forward)
         if isinstance(cache, AttachedCache):
             name, stand_in = cache.argument, cache.stand_in(past.states)
         else:
-            parameters, stand_in = inspect.signature(model.forward).parameters, DynamicCache()
-            name = next(name for name in CACHE_NAMES if name in parameters)
-            if "cache_position" in parameters:
-                arguments["cache_position"] = torch.arange(width, device=batch.tokens.device) + past.length
+            name, stand_in = next(name for name in CACHE_NAMES if name in parameters), DynamicCache()
+        if "cache_position" in parameters and "cache_position" not in arguments:
+            arguments["cache_position"] = torch.arange(width, device=batch.tokens.device) + past.length
         # A model that is given `cache_position` counts by that, and needs the cache's length as a number on the host.
         is_counted = past.hidden is None and "cache_position" in arguments
         vars(stand_in).update(_cache_methods(past, width, 0 if is_counted else past.length))
         if past.hidden is None and not any(self.is_rotary(module) for _, module in modules_outside_experts(model)):
             vars(stand_in)["get_usable_length"] = _refuse_length  # only what a rotary embedding does with it is mended
         arguments.update({"input_ids": batch.tokens, "position_ids": batch.positions, name: stand_in})
-        output = model(**arguments, **({} if batch.mask is None else {"attention_mask": batch.mask}))
+        if isinstance(embeddings := arguments.get("inputs_embeds"), Tensor):  # see `Arguments.batch`
+            arguments.update(input_ids=None, inputs_embeds=embeddings.permute(1, 2, 0).contiguous())
+        with setting(attachment.is_bypassed, True):
+            output = model(**arguments, **({} if batch.mask is None else {"attention_mask": batch.mask}))
         if list(map(id, states_of(stand_in))) != list(map(id, past.states)):
             raise Uncapturable("it replaces its recurrent state in each step")
         if past.hidden is None:
             self._learn_output(model, output, stand_in)
-        return output.logits  # type: ignore[no-any-return]
+        return output[_result_field(output)]  # type: ignore[no-any-return]
 
     def output(self, logits: Tensor, cache: Any) -> Any:
-        """What the model would have returned to transformers' loop."""
-        kind, cache_fields = self._output
-        return kind(logits=logits, **dict.fromkeys(cache_fields, cache))
+        """What the model would have returned."""
+        kind, field, cache_fields = self._output
+        return kind(**{field: logits}, **dict.fromkeys(cache_fields, cache))
 
     def _learn_output(self, model: Any, output: Any, cache: Any) -> None:
         cache_fields = [name for name, value in output.items() if value is cache]
-        # The loop reads the others only through this method. rope_deltas stay what the prefill made them.
-        own_update = type(model)._update_model_kwargs_for_generation
-        others = output.keys() - {"logits", "rope_deltas", *cache_fields}
-        if others and own_update is not GenerationMixin._update_model_kwargs_for_generation:
+        # transformers' loop reads the others only through this method. rope_deltas stay what the prefill made them.
+        own_update, field = getattr(type(model), "_update_model_kwargs_for_generation", None), _result_field(output)
+        others = output.keys() - {field, "rope_deltas", *cache_fields}
+        if others and (field != "logits" or own_update is not GenerationMixin._update_model_kwargs_for_generation):
             raise Uncapturable(f"the model also returns {', '.join(sorted(others))}")
-        self._output = type(output), cache_fields
+        self._output = type(output), field, cache_fields
+
+
+@functools.lru_cache(maxsize=64)
+def parameters_of(function: Any) -> tuple[str, ...]:
+    return tuple(inspect.signature(function).parameters)
+
+
+def _result_field(output: Any) -> str:
+    return "logits" if "logits" in output else "last_hidden_state"
 
 
 def _cache_methods(past: Past, width: int, length: int | Tensor) -> dict[str, Any]:

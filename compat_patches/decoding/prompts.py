@@ -1,0 +1,54 @@
+"""How a step of several tokens is padded.
+
+A graph is of use while Python takes longer to launch a step than the GPU takes to run it. Up to that number of tokens,
+padding cannot make a step slower than the eager one. Beyond, it would, so the step runs unpadded and without a graph.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import nn
+
+from ..graphs.shadow import modules_outside_experts
+from ..kernels.device import GpuInfo, gpu_info
+from ..layers.moe import has_packed_experts
+from .batch import Batch, bucket, width_bucket
+from .kv_cache import KVCache
+
+_LAUNCHING_A_LAYER = 0.4e-3  # seconds, on a fast processor
+# The multiply-adds a second of one multiprocessor's tensor cores, in 16 bits. Cards for the desktop have the least.
+_RATES, _LEAST_RATE = {(8, 0): 1.1e12, (9, 0): 2.25e12, (10, 0): 2.25e12}, 0.4e12
+_FLOAT32_SLOWDOWN = 8
+_ACTIVE_EXPERTS = 1 / 4  # as in Mixtral. Later families use fewer
+_MOST_TOKENS = 1024  # a graph keeps the memory that they need
+
+
+def padded_widths(batch: Batch, host_bound: int) -> list[int]:
+    """The graphs that may serve it, the narrowest first. [0] for none."""
+    sequences, own = bucket(len(batch.tokens)), width_bucket(batch.tokens.shape[1])
+    return [width for width in (own, 2 * own) if sequences * width <= host_bound] or [0]
+
+
+def host_bound_tokens(model: nn.Module, cache: KVCache) -> int:
+    keys = next(iter(cache.layers.values())).keys
+    gpu = gpu_info(keys.device)
+    if not isinstance(gpu, GpuInfo):
+        return 0
+    rate = gpu.multiprocessors * _RATES.get(gpu.capability, _LEAST_RATE)
+    rate /= _FLOAT32_SLOWDOWN if keys.dtype is torch.float32 else 1
+    products = sum(_multiply_adds(module) for _, module in modules_outside_experts(model))
+    return min(int(len(cache.layers) * _LAUNCHING_A_LAYER * rate / max(products, 1)), _MOST_TOKENS)
+
+
+def _multiply_adds(module: nn.Module) -> float:
+    """For one token."""
+    if has_packed_experts(module):
+        return _ACTIVE_EXPERTS * len(module._modules) * sum(map(_multiply_adds, next(module.children()).children()))
+    if hasattr(type(module), "packed_weight"):  # auto-gptq spells them without the underscore
+        sizes = (
+            getattr(module, f"{end}_features", None) or getattr(module, f"{end}features", 0) for end in ("in", "out")
+        )
+        return math.prod(sizes)
+    return 0 if isinstance(module, nn.Embedding) else sum(each.numel() for each in module.parameters(recurse=False))

@@ -1,0 +1,63 @@
+"""A KV cache for a prompt that has no past. transformers' empty cache cannot say what its tensors will be."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+
+from compat_patches.decoding.kv_cache import KVCache
+from compat_patches.graphs.guard import Uncapturable
+from compat_patches.kernels.triton.attention.table import LayerCache
+
+from .cache_adapter import layers_of, window_of
+from .frontend import parameters_of
+
+_PLAIN_LAYERS = {"full_attention", "sliding_attention"}
+
+
+def cache_for_a_prompt(decoder: Any, sequences: int, tokens: int, is_kept: bool) -> KVCache:
+    """Its sizes are the config's. A capture refuses a layer whose keys are otherwise.
+
+    Unless it `is_kept`, the layers take turns in one buffer.
+    """
+    config = decoder.config.get_text_config()
+    kinds, queries = getattr(config, "layer_types", None) or (), getattr(config, "num_attention_heads", None)
+    if not _PLAIN_LAYERS.issuperset(kinds) or getattr(decoder, "_is_stateful", False) or not isinstance(queries, int):
+        raise Uncapturable("a prompt's graph takes only layers with plain attention")
+    blocks = next(child for child in decoder._modules.values() if type(child) is torch.nn.ModuleList)
+    if kinds and len(kinds) != len(blocks):
+        raise Uncapturable("its config has another number of layers")
+    heads = getattr(config, "num_key_value_heads", None) or queries
+    width = getattr(config, "head_dim", None) or config.hidden_size // queries
+    if not isinstance(heads, int) or not isinstance(width, int):
+        raise Uncapturable("its layers differ in their heads")
+    if not kinds and not is_kept and tokens > window_of(config, 0):  # a DynamicCache would show that all have it
+        raise Uncapturable("its config does not say which layers have a window")
+    like, layers, shared = next(decoder.parameters()), {}, {}
+    for number, block in enumerate(blocks):
+        device = getattr(vars(block).get("_hf_hook"), "execution_device", None)
+        if is_kept or device not in shared:
+            shared[device] = like.new_empty(2, sequences, heads, tokens, width, device=device).unbind()
+        layers[number] = LayerCache(*shared[device], window_of(config, number))
+    return KVCache(layers, sequences)
+
+
+def new_cache(decoder: Any) -> Any:
+    """The one that the decoder makes if it is given none."""
+    if "config" not in parameters_of(DynamicCache):  # then some return tuples, and some a class of their own
+        raise Uncapturable("it is given no KV cache to fill")
+    return DynamicCache(config=decoder.config)
+
+
+def is_empty(cache: Any) -> bool:
+    return not any(
+        getattr(getattr(layer, "keys", None), "ndim", 0) == 4 and layer.keys.numel() for layer in layers_of(cache)
+    )
+
+
+def hand_over(filled: KVCache, cache: Any) -> None:
+    """One layer at a time, so that the keys and values never exist twice."""
+    for number in list(filled.layers):
+        cache.update(*filled.layers.pop(number)[:2], number)
