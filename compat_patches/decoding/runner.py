@@ -92,7 +92,8 @@ class Session:
 
     def replay(self, batch: Batch, cache: KVCache) -> Tensor | None:
         """As `forward`, but None if the step must run eagerly. A steady model is checked while the GPU works."""
-        for self._checks_later in (True, False) if self._runner.steps.is_steady else (False,):
+        for checks_later in (True, False) if self._runner.steps.is_steady else (False,):
+            self._checks_later = checks_later
             if not self.start(batch, cache):
                 return None
             if (logits := self.finish()) is not None:

@@ -62,14 +62,14 @@ class Arguments:
             raise Uncapturable("it is given a KV cache, and `use_cache=False`")
         if self.decoder.training and getattr(self.decoder, "gradient_checkpointing", False) and self.uses_cache:
             raise Uncapturable("gradient checkpointing may turn its KV cache off")
+        may_be_packed = self.cache is None or "flash" in str(config._attn_implementation)
         if "position_ids" not in given:
             # Those with learnt positions may count them by the mask.
             modules = chain(self.decoder.children(), islice(self.decoder.modules(), _MODULES_UP_TO_A_LAYERS_ROTARY))
             if not any(is_rotary_class(type(module)) for module in modules):
                 raise Uncapturable("the model is given no position_ids")
-        elif self.tokens.shape[1] > 1 and "attention_mask" not in given:
-            if self.cache is None or "flash" in str(config._attn_implementation):
-                raise Uncapturable("its position_ids may pack several texts into a row")
+        elif self.tokens.shape[1] > 1 and "attention_mask" not in given and may_be_packed:
+            raise Uncapturable("its position_ids may pack several texts into a row")
 
     def batch(self, lengths: list[int], is_known: bool) -> Batch:
         """`is_known` if the caller is one of transformers' loops."""

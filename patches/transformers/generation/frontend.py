@@ -107,8 +107,8 @@ class TransformersFrontend:
             s_aux: Tensor | None = None,
             **others: Any,
         ) -> tuple[Tensor, None]:
-            for name, setting in others.items():
-                if name not in _WITHOUT_EFFECT and setting is not None and setting is not False:
+            for name, own in others.items():
+                if name not in _WITHOUT_EFFECT and own is not None and own is not False:
                     raise Uncapturable(f"its attention takes {name}")
             if is_sdpa:  # which ignores both, and we must agree with it
                 softcap = s_aux = None

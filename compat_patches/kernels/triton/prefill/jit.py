@@ -116,7 +116,7 @@ def prefill_kernel(
     NORM_EPS: tl.constexpr, NORM_OFFSET: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_T: tl.constexpr,
     BLOCK_DK: tl.constexpr, BLOCK_DV: tl.constexpr,
 ) -> None:
-    """The grid is (heads, blocks of tokens, sequences). A row that pads the batch, or that sees no token, gets zeros."""
+    """The grid is (heads, blocks of tokens, sequences). A row that pads the batch, or sees no token, gets zeros."""
     head, sequence = tl.program_id(0), tl.program_id(2)
     first = (tl.num_programs(1) - 1 - tl.program_id(1)) * BLOCK_M  # the last tokens take longest, so they start first
     keys, values, blocks, length, count = cache_of(table, entry, sequence, head // GROUP, KV_HEADS, DK, DV, PAGE)
