@@ -39,7 +39,10 @@ class Script:
 
     def first_token(self, length: int) -> str:
         draw = random.Random(length)
-        lengths = [*draw.sample(range(length // 2, length), CALLS // 2), *draw.sample(range(length, 2 * length), CALLS // 2)]
+        lengths = [
+            *draw.sample(range(length // 2, length), CALLS // 2),
+            *draw.sample(range(length, 2 * length), CALLS // 2),
+        ]
         prompts = [text(1, each) for each in draw.sample(lengths, CALLS)]
         return times([partial(self._generate, prompt, 1) for prompt in prompts])
 
@@ -71,13 +74,17 @@ class Script:
 
     def threads(self) -> str:
         with ThreadPoolExecutor(8) as pool:
-            return rate(8 * self.tokens, lambda: list(pool.map(self._generate, text(8, PROMPT)[:, None], [self.tokens] * 8)))
+            return rate(
+                8 * self.tokens, lambda: list(pool.map(self._generate, text(8, PROMPT)[:, None], [self.tokens] * 8))
+            )
 
     def generate_batch(self) -> str:
         prompts = [text(1, 64 + 7 * number)[0].tolist() for number in range(32)]
         config = transformers.GenerationConfig(max_new_tokens=self.tokens // 2, eos_token_id=-1, pad_token_id=0)
         sizes = transformers.ContinuousBatchingConfig(num_blocks=96, max_batch_tokens=2048)
-        return rate(32 * self.tokens // 2, lambda: self.model.generate_batch(prompts, config, sizes, progress_bar=False))
+        return rate(
+            32 * self.tokens // 2, lambda: self.model.generate_batch(prompts, config, sizes, progress_bar=False)
+        )
 
     def rollouts(self) -> str:
         with self._in_training(), torch.autocast("cuda", self.model.dtype):
@@ -143,7 +150,9 @@ def main() -> None:
             sizes = {"num_hidden_layers": options.layers} if options.layers else {}
             write_checkpoint(Path(folder), model, "awq" if model == LLAMA else "gptq", **sizes)
             script = Script(Path(folder))
-        rows = [ROWS[name] for name in options.only if not lacking.get(name) and (model == LLAMA or name in _OF_THE_MOE)]
+        rows = [
+            ROWS[name] for name in options.only if not lacking.get(name) and (model == LLAMA or name in _OF_THE_MOE)
+        ]
         print(f"\n| {model} | With the import | Eager |\n|---|---|---|")
         cells = []
         for caption, cell in rows:

@@ -16,7 +16,7 @@ class Batch(NamedTuple):
     positions: Tensor | None = None  # [..., sequences, width]. By default each sequence's length counts on
     mask: Tensor | None = None  # [sequences, position], nonzero for the tokens that may be attended to, new ones too
     extras: Mapping[str, Any] = {}  # the model's other arguments: tensors, and plain values
-    padded_width: int | None = None  # the runner chooses it. 0 for no padding at all
+    padded_width: int | None = None  # by default the runner chooses it. 0 for no padding at all
 
     def tensors(self) -> dict[str, Tensor]:
         """Those that the model's own code reads."""

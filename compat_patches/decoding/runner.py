@@ -34,6 +34,7 @@ from .payoff import Outlook, Payoff
 from .prompts import host_bound_tokens, padded_widths
 from .status import Options, Status
 from .step import Launch, Step
+from .turns import Turns
 
 
 class Runner:
@@ -42,7 +43,7 @@ class Runner:
     def __init__(self, frontend: Frontend, options: Options, status: Status | None = None) -> None:
         self.frontend, self.options, self.status = frontend, options, status or Status()
         self.steps, self.payoff, self.prompt_payoff = IdleSteps(), Payoff(), Payoff(of_prompts=True)
-        self.host_bound_tokens = 0
+        self.host_bound_tokens, self.turns = 0, Turns()
 
     def session(self, model: nn.Module, checks_each_step: bool = True, follows_prefill: bool = False) -> Session:
         """Without `checks_each_step`, the caller vouches that nothing changes the model or the cache between steps.
@@ -77,8 +78,13 @@ class Session:
         return self
 
     def __exit__(self, *failure: object) -> None:
+        self.let_go()
+
+    def let_go(self) -> None:
+        """Leaves the step to other sessions. This one can go on later."""
         self.cancel()
         self._put_step_back()
+        self._key = self._key if self.refusal else None
 
     def forward(self, batch: Batch, cache: KVCache) -> Tensor:
         """Appends the tokens to the cache. The [sequences, width, vocabulary] logits are the caller's own."""
@@ -182,7 +188,7 @@ class Session:
     def _padded(self, batch: Batch, cache: KVCache) -> tuple[Batch, Hashable]:
         """For the narrowest graph that there is, or else for the widest that other steps are waiting for."""
         runner = self._runner
-        if batch.tokens.shape[1] == 1:
+        if batch.tokens.shape[1] == 1 or batch.padded_width is not None:
             return batch, key_of(batch, cache, runner.frontend)
         if not runner.host_bound_tokens:
             runner.host_bound_tokens = host_bound_tokens(self._model, cache)

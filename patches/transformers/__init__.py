@@ -158,6 +158,7 @@ PATCHES = (
         fixes={
             "transformers.generation.utils": "generation.hooks:install",
             "transformers.modeling_utils": "generation.hooks:join_plain_calls",
+            "transformers.generation.continuous_batching.continuous_api": "generation.scheduler_hooks:install",
         },
         probe=".probes.generation:fast_generate",
     ),

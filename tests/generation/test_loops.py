@@ -28,7 +28,10 @@ STEPS = 12 if GPUS else 5
 def wandering(text, scores):
     """Makes the choice independent of rounding, and has the beams change places."""
     seeds = (text * torch.arange(1, text.shape[1] + 1, device=text.device)).sum(1, keepdim=True)
-    return ((seeds * 7919 + torch.arange(scores.shape[1], device=text.device) * 104729) % 10007).float() / -1000
+    return (
+        -(seeds * 31 % 17)
+        + ((seeds * 7919 + torch.arange(scores.shape[1], device=text.device) * 104729) % 10007).float() / -1000
+    )
 
 
 @pytest.fixture

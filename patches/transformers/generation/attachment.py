@@ -11,8 +11,11 @@ from compat_patches.layers.binding import Transient
 if TYPE_CHECKING:
     from compat_patches.decoding.runner import Runner
 
+    from .batching import Batches
+
 ATTRIBUTE = "_decoding"
 _latest = [Status()]  # `status()` has one line for the process, which is about the model that ran last
+serving: ContextVar[Batches | None] = ContextVar("serving", default=None)  # during a step of continuous batching
 is_bypassed = ContextVar("is_bypassed", default=False)  # while a call of a decoder must run its own code
 
 

@@ -51,7 +51,7 @@ class GenerateCall:
         self._awaits_prefill = not hasattr(model, "_prefill")  # transformers 5 runs that on the model itself
         # Then its steps are plain calls of the model, whose decoder may still have a graph of its own.
         self._is_passed_on = not only_computes(model)
-        self._outlook = outlook_of(loop_arguments)
+        self._outlook, self._turns = outlook_of(loop_arguments), runner.turns
         self._may_run_ahead = not _is_foreign_after_criteria(model, loop_arguments)
         self._has_callbacks = has_callbacks(model, loop_arguments)
         self._session = runner.session(model, self._has_callbacks, follows_prefill=True)
@@ -66,10 +66,12 @@ class GenerateCall:
         return self._model._optimize_model_for_decode() if has_dense_experts else nullcontext()
 
     def __enter__(self) -> GenerateCall:
+        self._await_turn()
         return self
 
     def __exit__(self, *failure: object) -> None:
         self._session.__exit__()
+        self._turns.leave()
         if self._cache is not None:
             self._cache.detach()
 
@@ -82,6 +84,8 @@ class GenerateCall:
 
     def __call__(self, **given: Any) -> Any:
         logits = None
+        if self._guess is None:
+            self._await_turn()
         if not self._awaits_prefill and not self._is_passed_on:
             try:
                 logits = self._replay(given)
@@ -100,6 +104,10 @@ class GenerateCall:
         self._awaits_prefill, self._cache, self._next = False, None, None
         with setting(attachment.is_bypassed, is_bypassed):
             return self._model(**given)
+
+    def _await_turn(self) -> None:
+        if not self._has_callbacks:  # which might sleep or wait, and hold up the other threads
+            self._turns.before_step(self._session.let_go)
 
     def _attach(self, cache: Any, argument: str) -> AttachedCache:
         return AttachedCache(cache, argument, self._model.config)
@@ -130,6 +138,7 @@ class GenerateCall:
         """Starts the next step on a guess of its inputs, so that the GPU works while the loop prepares them."""
         cache, guess, self._next = self._cache, self._next, None
         if guess and cache and self._outlook.at_most > 0 and cache.has_room() and cache.is_attached(cache.cache):
+            self._await_turn()
             guess = guess._replace(tokens=text[:, -1:])
             self._guess = guess if self._session.start_ahead(guess, cache) else None
 

@@ -53,6 +53,8 @@ def replayed(decoder: Any, installation: object, args: tuple[Any, ...], kwargs: 
     if is_transformed() or (call := Arguments.of(decoder, args, kwargs)) is None or is_capturing(call.tokens):
         return None
     runner, own = attachment.runner_of(decoder, installation), attachment.attachment_of(decoder)
+    if (batches := attachment.serving.get()) is not None:
+        return batches.replayed(decoder, runner, kwargs)
     is_decoding = int(call.tokens.shape[1] == 1)
     if own.calls_to_skip and is_decoding == own.was_decoding:
         own.calls_to_skip -= 1

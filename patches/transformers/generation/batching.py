@@ -1,0 +1,134 @@
+"""Continuous batching, as in `generate_batch` and `transformers serve`. The scheduler and the cache stay transformers'.
+
+Its batch is one row with the new tokens of all requests, and the slots of the cache that each reads and writes. We run
+the requests with one new token as a graph, and the prompts in rectangles on the fused kernels. A batch that cannot be
+served so runs as ever, which writes the same slots again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from compat_patches.decoding.batch import Batch
+from compat_patches.decoding.payoff import Outlook
+from compat_patches.decoding.runner import Runner, Session
+from compat_patches.decoding.slot_cache import SlotCache
+from compat_patches.graphs.guard import Uncapturable
+
+from ..._shared.scoped import substituted
+from .frontend import TransformersFrontend
+
+_OF_THE_BATCH = {
+    *("input_ids", "position_ids", "attention_mask", "cache", "use_cache", "is_causal", "read_index", "write_index"),
+    *("cu_seq_lens_q", "cu_seq_lens_k", "max_seqlen_q", "max_seqlen_k", "max_length_q", "max_length_k"),
+    *("logits_indices", "logits_processor_args", "logits_to_keep"),
+}
+_FEWEST_ROWS = (4, 16)  # then powers of two. Few graphs must do, since the batch keeps changing its size
+_FREE_PADDING = 256  # tokens, which cost less than another step
+
+
+class _Request(NamedTuple):
+    length: int  # before this step
+    count: int
+    first_token: int  # in the batch's row
+    first_slot: int  # in the list of all requests' slots
+
+
+class Batches:
+    """Serves the steps of one scheduler."""
+
+    def __init__(self) -> None:
+        self.build_mask: Callable[[], None] | None = None  # which takes longer than a replay, so it has been put off
+        self.was_replayed = False
+        self.most_steps = 1  # that any request may still need
+        self._cache: SlotCache | None = None
+
+    def replayed(self, decoder: Any, runner: Runner, given: dict[str, Any]) -> Any:
+        """What the decoder would return. None if its own code must run."""
+        hidden, config = None, decoder.config
+        plain = config._attn_implementation.removeprefix("paged|")  # which a new graph is checked against
+        try:
+            with substituted(config, _attn_implementation_internal=plain), runner.session(decoder) as session:
+                session.outlook = Outlook(self.most_steps, self.most_steps)
+                hidden = self._hidden_states(session, {name: each for name, each in given.items() if each is not None})
+        except Uncapturable as refusal:
+            runner.status.note(str(refusal), decoding_steps=1)
+        self.was_replayed = hidden is not None
+        if hidden is None:
+            self.catch_up()
+            return None
+        self.build_mask = None
+        assert isinstance(runner.frontend, TransformersFrontend)
+        return runner.frontend.output(hidden[None], None)
+
+    def catch_up(self) -> None:
+        build_mask, self.build_mask = self.build_mask, None
+        if build_mask is not None:
+            build_mask()
+
+    def _hidden_states(self, session: Session, given: dict[str, Any]) -> Tensor | None:
+        for name in sorted(given.keys() - _OF_THE_BATCH):
+            raise Uncapturable(f"the model is given {name}")
+        if "input_ids" not in given or given["position_ids"].shape != given["input_ids"].shape:
+            raise Uncapturable("its batch has positions of its own kind")
+        tokens, positions, layers = given["input_ids"][0], given["position_ids"][0], _layers_of(given["cache"])
+        if self._cache is None or not self._cache.is_over(layers):
+            self._cache = SlotCache(layers)
+        if tokens.is_cuda:  # the scheduler has filled its tensors on another stream
+            torch.cuda.current_stream(tokens.device).wait_stream(torch.cuda.default_stream(tokens.device))
+        (read,), (written,), hidden = given["read_index"], given["write_index"], None
+        for group in _groups(_requests_of(given)):
+            rows, width = len(group) if group[0].count > 1 else _rows_for(len(group)), group[0].count
+            lengths, counts, *firsts = zip(*group, *[_Request(0, 0, 0, 0)] * (rows - len(group)))
+            first_tokens, first_slots, ends = torch.tensor([*firsts, counts], device=tokens.device)[:, :, None]
+            columns = torch.arange(width, device=tokens.device)
+            places = torch.where(columns < ends, first_tokens + columns, len(tokens))  # the last takes the padding
+            own = places.clamp(max=len(tokens) - 1)
+            self._cache.select(lengths, counts, read if len(read) else written, first_slots)
+            batch = Batch(tokens[own], counts, positions[own], padded_width=0 if width > 1 else None)
+            if (result := session.replay(batch, self._cache)) is None:
+                return None
+            hidden = result.new_empty(len(tokens) + 1, result.shape[-1]) if hidden is None else hidden
+            hidden[places] = result
+        return None if hidden is None else hidden[:-1]
+
+
+def _layers_of(cache: Any) -> dict[int, tuple[Tensor, Tensor]]:
+    """[slots, heads, width] keys and values."""
+    allocators = vars(cache).get("group_cache_managers") or list(cache.cache_allocators.values())
+    if [type(each).__name__ for each in allocators] != ["FullAttentionCacheAllocator"]:
+        raise Uncapturable("its paged cache has a window, or latent keys")
+    return vars(allocators[0]).get("_kv_token_views") or dict(enumerate(zip(cache.key_cache, cache.value_cache)))
+
+
+def _requests_of(given: dict[str, Any]) -> list[_Request]:
+    ends = given["cu_seq_lens_k"]
+    tokens, slots = torch.stack(
+        [given["cu_seq_lens_q"], ends["full_attention"] if isinstance(ends, dict) else ends]
+    ).tolist()
+    spans = zip(tokens, tokens[1:], slots, slots[1:])
+    return [_Request(last - first - (end - start), end - start, start, first) for start, end, first, last in spans]
+
+
+def _groups(requests: Sequence[_Request]) -> Iterator[list[_Request]]:
+    """The longest first. A prompt joins the group before it unless that adds much padding."""
+    group: list[_Request] = []
+    for request in sorted(requests, key=lambda each: -each.count):
+        if group and (request.count < group[0].count) and (request.count == 1 or _is_wasteful([*group, request])):
+            yield group
+            group = []
+        group.append(request)
+    yield group
+
+
+def _is_wasteful(group: Sequence[_Request]) -> bool:
+    real = sum(each.count for each in group)
+    return len(group) * group[0].count - real > max(real // 8, _FREE_PADDING)
+
+
+def _rows_for(requests: int) -> int:
+    return next((rows for rows in _FEWEST_ROWS if requests <= rows), 1 << (requests - 1).bit_length())

@@ -1,0 +1,58 @@
+"""Joins a step of continuous batching. batching.py serves it."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from types import ModuleType
+from typing import Any
+
+from compat_patches.editor import Editor, Function
+from compat_patches.kernels.device import GpuInfo, gpu_info
+
+from ..._shared.scoped import setting
+from . import attachment, hooks
+
+_ATTRIBUTE = "_batches"  # of the scheduler's mask, which is all that both hooks see
+
+
+def install(module: ModuleType, editor: Editor) -> None:
+    if hasattr(module, "ModelRunner"):  # earlier releases keep their own step
+        editor.wrap("ContinuousBatchProcessor._generation_step", _serving, ("self", "model"))
+        inputs = importlib.import_module(".input_outputs", module.__package__)
+        editor.of(inputs).wrap("build_attention_mask", _put_off, ("attention_mask",))
+
+
+def _serving(step: Function) -> Function:
+    def run(self: Any, model: Any) -> None:
+        masks = getattr(self.inputs_and_outputs, "attention_mask", None)
+        # Without a mask it has flash attention, and with padding it captures or compiles its own step.
+        is_plain = masks and not self.model_runner.pad_inputs and not self.use_async_batching
+        if not is_plain or not hooks._has_packed_layers(model) or not isinstance(gpu_info(model.device), GpuInfo):
+            return step(self, model)  # type: ignore[no-any-return]
+        from .batching import Batches
+
+        own = vars(next(iter(masks.values())))  # type: ignore[union-attr]
+        batches = own[_ATTRIBUTE] = own.get(_ATTRIBUTE) or Batches()
+        states = (each.state for each in self.inputs_and_outputs.requests_in_batch)
+        batches.most_steps = max((each.max_new_tokens or 1 << 20) - each.generated_len() for each in states)
+        batches.was_replayed = False
+        with setting(attachment.serving, batches):
+            step(self, model)
+        if batches.build_mask is not None:  # the step has gone past us, and lacked its mask
+            batches.catch_up()
+            step(self, model)
+
+    return run
+
+
+def _put_off(build: Function) -> Function:
+    """As long as steps are replayed, nobody reads the mask."""
+
+    def run(attention_mask: Any, *args: Any, **kwargs: Any) -> None:
+        batches = vars(attention_mask).get(_ATTRIBUTE)
+        if batches is None or not batches.was_replayed:
+            return build(attention_mask, *args, **kwargs)  # type: ignore[no-any-return]
+        batches.build_mask = functools.partial(build, attention_mask.detach(), *args, **kwargs)
+
+    return run

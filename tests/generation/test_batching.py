@@ -1,0 +1,64 @@
+"""Continuous batching, on transformers' own scheduler and paged cache."""
+
+import pytest
+import torch
+import transformers
+
+from compat_patches.patches.transformers.generation import batching
+from tests.conftest import GPUS
+from tests.loading.checkpoints import DEVICE
+
+from .runs import counting_replays, eagerly, last_step, load, load_kind, needs_transformers
+
+pytestmark = [needs_transformers("5.17"), pytest.mark.usefixtures("prompts_at_once")]
+LENGTHS, STEPS = ((70, 3, 18, 41, 1, 9), 24) if GPUS else ((19, 3, 6), 4)
+
+
+def run_batch(model, **settings):
+    """A batch is too small for all prompts, so one is read in pieces, and some while others decode."""
+    page = "page_size" if hasattr(transformers.ContinuousBatchingConfig, "page_size") else "block_size"
+    sizes = {page: 8, "num_blocks": 64, "max_batch_tokens": 48 if GPUS else 12, "return_logprobs": True, **settings}
+    prompts = [torch.randint(3, 100, (length,)).tolist() for length in LENGTHS]
+    config = transformers.GenerationConfig(max_new_tokens=STEPS, eos_token_id=-1, pad_token_id=0)
+    results = model.generate_batch(prompts, config, transformers.ContinuousBatchingConfig(**sizes), progress_bar=False)
+    assert [len(each.generated_tokens) for each in results.values()] == [STEPS] * len(prompts)
+    errors = []
+    for prompt, result in zip(prompts, results.values()):
+        text = torch.tensor([prompt + result.generated_tokens], device=DEVICE)
+        with eagerly(), torch.no_grad():
+            alone = model(text[:, :-1]).logits[0, -STEPS:].float().log_softmax(-1).cpu()
+        chosen = alone[range(STEPS), result.generated_tokens]
+        errors += [(chosen - torch.tensor(result.logprobs)).abs() + alone.max(-1).values - chosen]
+    assert torch.cat(errors).quantile(0.9) < 0.03  # a router may have tipped a near tie
+
+
+@pytest.mark.parametrize("kind", ["dense", "moe"])
+def test_each_request_gets_what_it_gets_alone(tmp_path, kind, monkeypatch):
+    outcomes, replayed = [], batching.Batches.replayed
+    monkeypatch.setattr(batching.Batches, "replayed", lambda *args: outcomes.append(replayed(*args)) or outcomes[-1])
+    run_batch(load_kind(tmp_path, kind))
+    assert len(outcomes) >= STEPS and None not in outcomes, last_step()
+
+
+def test_a_step_that_falls_back_gets_its_mask(model, monkeypatch):
+    steps, hidden_states = [], batching.Batches._hidden_states
+    monkeypatch.setattr(
+        batching.Batches,
+        "_hidden_states",
+        lambda *args: steps.append(1) or (hidden_states(*args) if len(steps) % 2 else None),
+    )
+    run_batch(model)
+    assert len(steps) > 2
+
+
+def test_a_window_is_left_to_transformers(tmp_path):
+    with counting_replays() as replays:
+        run_batch(load(tmp_path, "mistral", sliding_window=16))
+    assert not replays and "has a window" in last_step()
+
+
+@pytest.mark.gpu
+def test_transformers_own_graphs_are_left_to_it(model):
+    with counting_replays() as replays:
+        run_batch(model, use_cuda_graph=True)
+    assert not replays
