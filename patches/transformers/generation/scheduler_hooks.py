@@ -29,7 +29,8 @@ def _serving(step: Function) -> Function:
         # Without a mask it has flash attention, and with padding it captures or compiles its own step.
         is_plain = masks and not self.model_runner.pad_inputs and not self.use_async_batching
         if not is_plain or not hooks._has_packed_layers(model) or not isinstance(gpu_info(model.device), GpuInfo):
-            return step(self, model)  # type: ignore[no-any-return]
+            step(self, model)
+            return
         from .batching import Batches
 
         own = vars(next(iter(masks.values())))  # type: ignore[union-attr]
@@ -52,7 +53,8 @@ def _put_off(build: Function) -> Function:
     def run(attention_mask: Any, *args: Any, **kwargs: Any) -> None:
         batches = vars(attention_mask).get(_ATTRIBUTE)
         if batches is None or not batches.was_replayed:
-            return build(attention_mask, *args, **kwargs)  # type: ignore[no-any-return]
+            build(attention_mask, *args, **kwargs)
+            return
         batches.build_mask = functools.partial(build, attention_mask.detach(), *args, **kwargs)
 
     return run
