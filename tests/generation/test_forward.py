@@ -222,6 +222,13 @@ def test_gradients_and_unquantized_models_are_left_alone(model):
     assert not replays and "_decoding" not in vars(dense.model)
 
 
+@pytest.mark.parametrize("part", [lambda model: model, lambda model: model.model])
+def test_torch_compile_still_traces_a_whole_model(part):
+    model, tokens = part(tiny_model().to(DEVICE)), text(1, 4)
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    assert torch.equal(compiled(tokens, use_cache=False)[0], model(tokens, use_cache=False)[0])
+
+
 def test_a_few_calls_take_no_graph_and_varied_lengths_take_one(model, monkeypatch):
     captures, capture = [], Step.capture
     monkeypatch.setattr(payoff, "PROMPT_PATIENCE", 3)

@@ -44,6 +44,7 @@ def known_callbacks(monkeypatch):
 
 def check_beams(model):
     options = {"prompt": PROMPT[:, :6], "steps": STEPS, "num_beams": 3, "logits_processor": [wandering]}
+    options["output_scores"] = True  # transformers 4.46 tells the beams' origins only with them
     with counting_replays() as replays:
         out = generate(model, **options)
     assert len(replays) == STEPS - 1, last_step()

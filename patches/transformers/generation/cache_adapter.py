@@ -53,8 +53,8 @@ class AttachedCache(KVCache):
 
     def __init__(self, cache: Any, argument: str, config: Any) -> None:
         """`argument` is the name under which the model takes it."""
-        self._cache, self.argument, self.steps_left = weakref.ref(cache), argument, 1
         self._own_layers, config = layers_of(cache), config.get_text_config()
+        self._cache, self.argument, self.steps_left = weakref.ref(cache), argument, 1
         self.classes = list(dict.fromkeys(map(type, (cache, *vars(cache).get("layers", ())))))
         self._attending = {n: each for n, each in enumerate(self._own_layers) if _length(getattr(each, "keys", None))}
         lengths = {getattr(layer, "cumulative_length", layer.keys.shape[2]) for layer in self._attending.values()}
