@@ -54,7 +54,8 @@ def _offer_kernels(editor: Editor) -> None:
 
 def _with_routing(loop: Function) -> Function:
     def forward(self: Any, hidden_states: Tensor) -> Any:
-        run = None if self.training else grouped_runner(self.experts, hidden_states, self.top_k, self.gate.parameters())
+        differs = self.training and (torch.is_grad_enabled() or getattr(self, "jitter_noise", 0))  # from inference
+        run = None if differs else grouped_runner(self.experts, hidden_states, self.top_k, self.gate.parameters())
         return top_k_block(self, hidden_states, run) if run else loop(self, hidden_states)
 
     return forward
