@@ -21,6 +21,7 @@ from ..._shared.scoped import setting
 from . import attachment, inputs
 from .cache_adapter import AttachedCache
 from .frontend import PACKAGES, TransformersFrontend
+from .sampling import without_a_sort
 
 _BETWEEN_STEPS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_has_unfinished_sequences")
 _ENDING_AT_A_KNOWN_LENGTH = ("MaxLengthCriteria", "EosTokenCriteria")
@@ -52,6 +53,7 @@ class GenerateCall:
         # Then its steps are plain calls of the model, whose decoder may still have a graph of its own.
         self._is_passed_on = not only_computes(model)
         self._outlook, self._turns = outlook_of(loop_arguments), runner.turns
+        self._is_fused = runner.options.fuse
         self._may_run_ahead = not _is_foreign_after_criteria(model, loop_arguments)
         self._has_callbacks = has_callbacks(model, loop_arguments)
         self._session = runner.session(model, self._has_callbacks, follows_prefill=True)
@@ -77,9 +79,11 @@ class GenerateCall:
 
     def loop_arguments(self) -> dict[str, Any]:
         """Those that the loop is to get in place of the caller's."""
+        processors, criteria = self._arguments["logits_processor"], self._arguments["stopping_criteria"]
         return {
             "self": self,
-            "stopping_criteria": _WatchedCriteria(self._arguments["stopping_criteria"], self._run_ahead),
+            "logits_processor": without_a_sort(processors) if self._is_fused else processors,
+            "stopping_criteria": _WatchedCriteria(criteria, self._run_ahead),
         }
 
     def __call__(self, **given: Any) -> Any:
