@@ -17,9 +17,7 @@ class SlotCache(KVCache):
     """A slot holds one token, so it is a block. The owner has assigned them, those of the new tokens too."""
 
     def __init__(self, layers: Slots) -> None:
-        super().__init__(
-            {number: LayerCache(*(each[:, :, None] for each in both)) for number, both in layers.items()}, 0, 1
-        )
+        super().__init__({number: LayerCache(k[:, :, None], v[:, :, None]) for number, (k, v) in layers.items()}, 0, 1)
         self._address, self._spec = _address_of(layers), super().spec()
         self._table = next(iter(layers.values()))[0].new_zeros(0, 0, dtype=torch.int64)
 

@@ -109,7 +109,7 @@ class Tracer:
         ):
             raise Uncapturable(f"in layer {layer}, {reason}")
         self._attended.add(layer)
-        out = (prefill if is_prompt else attention).attend(q, k, v, table, layer, scores, prologue)
+        out: Tensor = (prefill if is_prompt else attention).attend(q, k, v, table, layer, scores, prologue)
         return out.to(torch.get_autocast_dtype("cuda")) if torch.is_autocast_enabled() else out  # as torch's own does
 
     def _adapt(self, module: nn.Module, shadow: nn.Module) -> None:

@@ -97,8 +97,8 @@ def _waits_for_gpu(name: str, args: Any, tensors: list[Tensor]) -> bool:
 
 def _is_random(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     if "dropout" in name:  # of (input, p, training)
-        p, training = (*args[1:3], *(kwargs.get(own, True) for own in ("p", "training")[len(args) - 1 :]))
-        return bool(p and training)
+        settings = {**dict(zip(("p", "training"), args[1:])), **kwargs}
+        return bool(settings.get("p", 1) and settings.get("training", True))
     return name == "gumbel_softmax" or (name != "scaled_dot_product_attention" and _is_seeded(name))
 
 

@@ -33,7 +33,7 @@ _FREE_PADDING = 256  # tokens, which cost less than another step
 
 class _Request(NamedTuple):
     length: int  # before this step
-    count: int
+    tokens: int  # new ones
     first_token: int  # in the batch's row
     first_slot: int  # in the list of all requests' slots
 
@@ -82,7 +82,7 @@ class Batches:
             torch.cuda.current_stream(tokens.device).wait_stream(torch.cuda.default_stream(tokens.device))
         (read,), (written,), hidden = given["read_index"], given["write_index"], None
         for group in _groups(_requests_of(given)):
-            rows, width = len(group) if group[0].count > 1 else _rows_for(len(group)), group[0].count
+            rows, width = len(group) if group[0].tokens > 1 else _rows_for(len(group)), group[0].tokens
             lengths, counts, *firsts = zip(*group, *[_Request(0, 0, 0, 0)] * (rows - len(group)))
             first_tokens, first_slots, ends = torch.tensor([*firsts, counts], device=tokens.device)[:, :, None]
             columns = torch.arange(width, device=tokens.device)
@@ -117,8 +117,8 @@ def _requests_of(given: dict[str, Any]) -> list[_Request]:
 def _groups(requests: Sequence[_Request]) -> Iterator[list[_Request]]:
     """The longest first. A prompt joins the group before it unless that adds much padding."""
     group: list[_Request] = []
-    for request in sorted(requests, key=lambda each: -each.count):
-        if group and (request.count < group[0].count) and (request.count == 1 or _is_wasteful([*group, request])):
+    for request in sorted(requests, key=lambda each: -each.tokens):
+        if group and (request.tokens < group[0].tokens) and (request.tokens == 1 or _is_wasteful([*group, request])):
             yield group
             group = []
         group.append(request)
@@ -126,8 +126,8 @@ def _groups(requests: Sequence[_Request]) -> Iterator[list[_Request]]:
 
 
 def _is_wasteful(group: Sequence[_Request]) -> bool:
-    real = sum(each.count for each in group)
-    return len(group) * group[0].count - real > max(real // 8, _FREE_PADDING)
+    real = sum(each.tokens for each in group)
+    return len(group) * group[0].tokens - real > max(real // 8, _FREE_PADDING)
 
 
 def _rows_for(requests: int) -> int:

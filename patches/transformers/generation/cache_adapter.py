@@ -72,6 +72,7 @@ class AttachedCache(KVCache):
         self.lengths, self.blocks = [length] * sequences, [[number] for number in range(sequences)]
         self._capacity: int = length
         self._buffers: dict[int, tuple[Tensor, Tensor]] = {}  # as [sequences, heads, tokens and room, width]
+        self._views: list[weakref.ref[Tensor]] = []
         self._spec = super().spec()
         self._note_views()
 
@@ -195,7 +196,7 @@ def window_of(config: Any, number: int, layer: Any = None) -> int:
     if kinds := getattr(config, "layer_types", None):
         return int(config.sliding_window) if kinds[number] == "sliding_attention" else NO_WINDOW
     window = getattr(config, "sliding_window", None)
-    return int(window) if window and _has_a_window(type(config)) else NO_WINDOW
+    return int(window) if window and _has_a_window(config.__class__) else NO_WINDOW
 
 
 @functools.cache

@@ -83,7 +83,7 @@ def _replayed(runner: Runner, session: Session, call: Arguments, loop: Loop | No
     cache = prompt_cache.new_cache(call.decoder) if call.cache is None and call.uses_cache else call.cache
     if cache is None or prompt_cache.is_empty(cache):
         try:
-            own: KVCache = prompt_cache.cache_for_a_prompt(call.decoder, *call.tokens.shape, is_kept=call.uses_cache)
+            own: KVCache = prompt_cache.cache_for_a_prompt(call.decoder, call.tokens.shape, is_kept=call.uses_cache)
         except torch.cuda.OutOfMemoryError:
             raise Uncapturable("the GPU has too little memory for a graph") from None
     else:

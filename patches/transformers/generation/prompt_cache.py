@@ -17,12 +17,12 @@ from .frontend import parameters_of
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 
 
-def cache_for_a_prompt(decoder: Any, sequences: int, tokens: int, is_kept: bool) -> KVCache:
+def cache_for_a_prompt(decoder: Any, shape: torch.Size, is_kept: bool) -> KVCache:
     """Its sizes are the config's. A capture refuses a layer whose keys are otherwise.
 
     Unless it `is_kept`, the layers take turns in one buffer.
     """
-    config = decoder.config.get_text_config()
+    config, (sequences, tokens) = decoder.config.get_text_config(), shape
     kinds, queries = getattr(config, "layer_types", None) or (), getattr(config, "num_attention_heads", None)
     if not _PLAIN_LAYERS.issuperset(kinds) or getattr(decoder, "_is_stateful", False) or not isinstance(queries, int):
         raise Uncapturable("a prompt's graph takes only layers with plain attention")
@@ -40,7 +40,8 @@ def cache_for_a_prompt(decoder: Any, sequences: int, tokens: int, is_kept: bool)
         device = getattr(vars(block).get("_hf_hook"), "execution_device", None)
         if is_kept or device not in shared:
             shared[device] = like.new_empty(2, sequences, heads, tokens, width, device=device).unbind()
-        layers[number] = LayerCache(*shared[device], window_of(config, number))
+        keys, values = shared[device]
+        layers[number] = LayerCache(keys, values, window_of(config, number))
     return KVCache(layers, sequences)
 
 

@@ -33,7 +33,7 @@ def _serving(step: Function) -> Function:
             return
         from .batching import Batches
 
-        own = vars(next(iter(masks.values())))  # type: ignore[union-attr]
+        own: Any = vars(next(iter(self.inputs_and_outputs.attention_mask.values())))
         batches = own[_ATTRIBUTE] = own.get(_ATTRIBUTE) or Batches()
         states = (each.state for each in self.inputs_and_outputs.requests_in_batch)
         batches.most_steps = max((each.max_new_tokens or 1 << 20) - each.generated_len() for each in states)

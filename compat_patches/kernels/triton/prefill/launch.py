@@ -23,7 +23,7 @@ def obstacle(k: Tensor, v: Tensor, prologue: Prologue) -> str | None:
     """What these kernels cannot take, though the decoding kernel can."""
     if max(k.shape[2], v.shape[2]) > WIDEST_HEAD:
         return f"its heads are wider than the {WIDEST_HEAD} that a prompt's attention takes"
-    others = zip(prologue[2:], Prologue()[2:])
+    others: Any = zip(prologue[2:], Prologue()[2:])
     if any(isinstance(own, Tensor) or own != usual for own, usual in others) or None in (prologue.norms or ()):
         return "a prompt's attention takes only the usual norms and rotation"
     return None
@@ -69,7 +69,7 @@ def constexprs(
         "NORM_OFFSET": norm.offset if norm else 0.0,
     }
     appending = {"K_STRIDE": k.stride(0), "V_STRIDE": v.stride(0), "BLOCK_M": 16, "num_warps": 4}
-    attending = {"Q_STRIDE": q.stride(0), "GROUP": heads // kv_heads, "SINKS": scores.sinks is not None}
+    attending: dict[str, Any] = {"Q_STRIDE": q.stride(0), "GROUP": heads // kv_heads, "SINKS": scores.sinks is not None}
     attending |= {"SCALE": scores.scale, "SOFTCAP": scores.softcap, **_blocks(max(block_dk, block_dv), q, gpu)}
     return shared | appending, shared | attending
 
