@@ -22,6 +22,7 @@ _LAUNCHING_A_LAYER = 0.4e-3  # seconds, on a fast processor
 _RATES, _LEAST_RATE = {(8, 0): 1.1e12, (9, 0): 2.25e12, (10, 0): 2.25e12}, 0.4e12
 _FLOAT32_SLOWDOWN = 8
 _ACTIVE_EXPERTS = 1 / 4  # as in Mixtral. Later families use fewer
+LONGEST_PROMPT = 16384  # beyond, attention outweighs all that is fused, and torch's own kernels for it are faster
 _MOST_TOKENS = 1024  # a graph keeps the memory that they need
 
 

@@ -31,7 +31,7 @@ from .idle_steps import IdleSteps
 from .keys import completed, key_of
 from .kv_cache import KVCache
 from .payoff import Outlook, Payoff
-from .prompts import host_bound_tokens, padded_widths
+from .prompts import LONGEST_PROMPT, host_bound_tokens, padded_widths
 from .status import Options, Status
 from .step import Launch, Step
 from .turns import Turns
@@ -110,6 +110,8 @@ class Session:
         """Launches a replay, after a capture if need be. False if the step must run eagerly: the status says why."""
         self.cancel()
         self._payoff = self._runner.payoff if batch.tokens.shape[1] == 1 else self._runner.prompt_payoff
+        if batch.padded_width is None and batch.tokens.shape[1] > LONGEST_PROMPT:
+            return self.note_eager(f"its prompt has more than {LONGEST_PROMPT} tokens")
         batch, key = self._padded(completed(batch, cache), cache)
         try:
             if key != self._key or (self._step and not self._step.state.is_alive()):

@@ -13,7 +13,7 @@ import gc
 import operator
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -53,6 +53,7 @@ class ReachableCode:
         self.names = {"__call__", "forward", "__getattr__", "__getattribute__"}  # all that the code mentions
         self._seen: dict[int, object] = {}
         self._bindings: dict[tuple[int, str], tuple[Callable[..., Any], Any, str]] = {}
+        self._namespaces: dict[type, Mapping[str, Any]] = {}  # `vars` gives a new view of a class each time
         kinds = {type(module): path for path, module in [*modules.items()][::-1]}
         for kind, path in (*kinds.items(), *((kind, kind.__name__) for kind in classes)):
             self._vouch(kind, path or "the model")
@@ -80,7 +81,7 @@ class ReachableCode:
             }
             for base in kind.__mro__[:-1]:
                 for name in defined:
-                    self._bind(_class_attribute, base, name, base.__name__)
+                    self._bind(MappingProxyType.get, self._namespaces.setdefault(base, vars(base)), name, base.__name__)
 
     def _search_function(self, function: FunctionType) -> None:
         names, strings = _mentioned(function.__code__)
@@ -190,10 +191,6 @@ def _is_watched(kind: type, name: str) -> bool:
 
 def _is_within(module: str, packages: Iterable[str]) -> bool:
     return any(module == package or module.startswith(f"{package}.") for package in packages)
-
-
-def _class_attribute(kind: type, name: str) -> Any:
-    return vars(kind).get(name)
 
 
 def _entry(registry: Mapping[str, Any], key: str) -> Any:

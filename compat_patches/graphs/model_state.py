@@ -95,7 +95,8 @@ def _attribute_slots(
             if _is_plain(value):
                 yield attributes, name, repr
             elif name in read:
-                yield attributes, name, _summary
+                has_parts = isinstance(value, (dict, functools.partial, *_SEQUENCES))
+                yield attributes, name, _summary if has_parts else object.__hash__  # its identity
 
 
 def _summary(value: object) -> object:

@@ -85,26 +85,38 @@ def take_tile(
     window: tl.tensor, IS_EDGE: tl.constexpr, KV_HEADS: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
     PAGE: tl.constexpr, SCALE: tl.constexpr, SOFTCAP: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Adds the tokens t to the running softmax, in base 2. Unless IS_EDGE, each is within every query's reach.
+    """Adds the tokens t to the running softmax, in base 2. Unless IS_EDGE, every query sees them all.
 
     While a query has seen only padding, that gets weights of 1. Its first real score wipes them out.
     """
     dk, dv = tl.arange(0, query.shape[1])[None, :], tl.arange(0, acc.shape[1])[None, :]
-    live = t < stop
+    live = t < stop if IS_EDGE else tl.full(t.shape, True, tl.int1)
     slot = slot_of(t, live, blocks, KV_HEADS, PAGE)[:, None]
     past_keys = tl.load(keys + slot * DK + dk, mask=live[:, None] & (dk < DK), other=0.0)
     past_values = tl.load(values + slot * DV + dv, mask=live[:, None] & (dv < DV), other=0.0)
-    bias = tl.where(tl.load(visible_at + t, mask=live & has_mask, other=1) != 0, 0.0, MASKED_SCORE)[None, :]
-    if SOFTCAP > 0:
-        scores = scaled(product(query, tl.trans(past_keys)), SCALE, SOFTCAP) * LOG2_E + bias
-    else:
-        scores = product(query, tl.trans(past_keys)) * (SCALE * LOG2_E) + bias
-    if IS_EDGE:
-        age = position[:, None] - t[None, :]
-        scores = tl.where((age >= 0) & (age < window), scores, MASKED_SCORE)
-    m_ij = tl.maximum(m_i, tl.max(scores, 1))
-    p, alpha = tl.exp2(scores - m_ij[:, None]), tl.exp2(m_i - m_ij)
+    products = product(query, tl.trans(past_keys))
+    if IS_EDGE or (SOFTCAP > 0 or SCALE <= 0):
+        scores = scaled(products, SCALE, SOFTCAP) * LOG2_E
+        if IS_EDGE:
+            age, unmasked = position[:, None] - t[None, :], tl.load(visible_at + t, mask=live & has_mask, other=1) != 0
+            scores = tl.where((age >= 0) & (age < window) & unmasked[None, :], scores, MASKED_SCORE)
+        m_ij = tl.maximum(m_i, tl.max(scores, 1))
+        p = tl.exp2(scores - m_ij[:, None])
+    else:  # one multiply-add for each score
+        m_ij = tl.maximum(m_i, tl.max(products, 1) * (SCALE * LOG2_E))
+        p = tl.exp2(products * (SCALE * LOG2_E) - m_ij[:, None])
+    alpha = tl.exp2(m_i - m_ij)
     return m_ij, l_i * alpha + tl.sum(p, 1), acc * alpha[:, None] + product(p.to(past_values.dtype), past_values)
+
+
+@triton.jit
+def end_of_padding(visible_at: tl.tensor, start: tl.tensor, stop: tl.tensor) -> tl.tensor:
+    """The position after the last masked token from `start` to `stop`, or `start`."""
+    ends = tl.zeros((1024,), tl.int32) + start
+    for first in range(start, stop, 1024):
+        t = first + tl.arange(0, 1024)
+        ends = tl.where(tl.load(visible_at + t, mask=t < stop, other=1) == 0, t + 1, ends)
+    return tl.max(ends)
 
 
 @triton.jit(do_not_specialize=["entry", "rotary_stride", "tokens"])
@@ -136,11 +148,12 @@ def prefill_kernel(
         m_i, l_i = l_i + tl.load(sinks + head).to(tl.float32) * LOG2_E, l_i + 1
     acc = tl.zeros((BLOCK_M, BLOCK_DV), tl.float32)
 
-    # The tiles from `start` on: those on the window's edge, the inner ones, and those on the diagonal.
+    # The tiles in order: those with padding or on the window's edge, the inner ones, and those on the diagonal.
     start = tl.maximum(first_kept, length + first - window + 1)
     stop = tl.where(first < count, length + tl.minimum(first + BLOCK_M, count), start)
     tiles = tl.cdiv(stop - start, BLOCK_T)
-    outer = tl.minimum(tl.cdiv(tl.maximum(stop - window - start, 0), BLOCK_T), tiles)
+    seen_by_all = tl.maximum(end_of_padding(visible_at, start, tl.where(mask_stride > 0, stop, start)), stop - window)
+    outer = tl.minimum(tl.cdiv(seen_by_all - start, BLOCK_T), tiles)
     inner = tl.maximum(tl.minimum((length + first + 1 - start) // BLOCK_T, tiles) - outer, 0)
     t = start + tl.arange(0, BLOCK_T)
     for tile in range(outer, outer + inner):
