@@ -22,6 +22,7 @@ class DirectStep(Step):
     """For any number of sequences and tokens. The same code is vouched for as in a graph, since fusing skips some."""
 
     _tracer: Tracer | None = None
+    _follows_scales = False  # a later, longer prompt may run PEFT's own code
 
     def __del__(self) -> None:
         if self._tracer is not None:

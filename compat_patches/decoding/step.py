@@ -40,6 +40,8 @@ class Launch(NamedTuple):
 class Step:
     """It holds neither the model nor a cache. One caller uses it at a time, since it has the graph's inputs."""
 
+    _follows_scales = True
+
     def __init__(self, batch: Batch, cache: KVCache, devices: Sequence[torch.device]) -> None:
         self._devices = devices
         self._allocate(batch, cache)
@@ -93,6 +95,7 @@ class Step:
     def launch(self, batch: Batch, cache: KVCache, has_states: bool = False) -> Launch:
         """`has_states` if nobody has touched the cache's recurrent states since this step's last commit."""
         self._load(batch, cache, has_states)
+        self._scales.refresh()
         own = _corner(self._logits, batch.tokens.shape)
         logits = own.new_empty(own.shape)
         return Launch(logits, self._recording.launch(lambda: logits.copy_(own)))
@@ -125,7 +128,9 @@ class Step:
         stateful = [module for rotary in tracer.rotaries if rotary.runs_eagerly for module in rotary.modules]
         self.may_be_discarded = not stateful  # without a trace
         modules = [module for _, module in modules_outside_experts(model) if module not in stateful]
-        self.state = ModelState(modules, frontend.configs(modules), code, tracer.guard.tensors_used)
+        self._scales = tracer.scales
+        followed = tracer.scales.tables if self._follows_scales and tracer.scales.are_all_live else []
+        self.state = ModelState(modules, frontend.configs(modules), code, tracer.guard.tensors_used, followed)
 
     def _load(self, batch: Batch, cache: KVCache, has_states: bool) -> None:
         counts = batch.counts

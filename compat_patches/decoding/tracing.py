@@ -24,6 +24,7 @@ from .fusion import Fusion
 from .fusion.routing import FUSED_FUNCTIONS
 from .kv_cache import KVCache
 from .rotary import SharedRotary
+from .scales import LiveScales
 from .status import Options
 
 _MOST_TOKENS_BY_ROW = 16  # of a sequence. Up to here the decoding kernel is faster, since it splits the context
@@ -40,6 +41,7 @@ class Tracer:
         self._has_any_width = has_any_width  # the decoding kernel would be compiled for each
         self.rotaries: list[SharedRotary] = []
         self.fusion = Fusion(self._attend, frontend) if options.fuse else None
+        self.scales = LiveScales()
         self.guard = CaptureGuard(list(tables))
         self.routing = RecordedRouting()
 
@@ -123,3 +125,4 @@ class Tracer:
             vars(shadow).update(forward=shared, shared=shared)
         elif self.fusion:
             self.fusion.fuse(shadow)
+            self.scales.follow(module, shadow)

@@ -31,11 +31,21 @@ class ModelState:
     """
 
     def __init__(
-        self, modules: list[nn.Module], configs: Iterable[object], code: ReachableCode, tensors_used: Collection[int]
+        self,
+        modules: list[nn.Module],
+        configs: Iterable[object],
+        code: ReachableCode,
+        tensors_used: Collection[int],
+        followed: Iterable[dict[str, Any]] = (),
     ) -> None:
+        """The numbers in the `followed` dictionaries reach the graph in another way, so only their kinds count."""
         slots = [slot for module in modules for slot in (*_call_slots(module), *tensor_slots(module))]
+        followed_ids = set(map(id, followed))
         for attributes in map(vars, (*modules, *configs)):
-            slots += _attribute_slots(attributes, code.names, tensors_used)
+            slots += (
+                (table, name, _kinds if id(table[name]) in followed_ids else reader)
+                for table, name, reader in _attribute_slots(attributes, code.names, tensors_used)
+            )
         # An eager step through a block of experts gives it a new binding, if it has changed.
         blocks = [vars(module) for module in modules if has_packed_experts(module)]
         slots += [(block, BINDING, id) for block in blocks]
@@ -97,6 +107,10 @@ def _attribute_slots(
             elif name in read:
                 has_parts = isinstance(value, (dict, functools.partial, *_SEQUENCES))
                 yield attributes, name, _summary if has_parts else object.__hash__  # its identity
+
+
+def _kinds(table: dict[str, Any]) -> object:
+    return id(table), [(name, isinstance(value, numbers.Real)) for name, value in table.items()]
 
 
 def _summary(value: object) -> object:

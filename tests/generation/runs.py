@@ -123,4 +123,5 @@ HYBRID = {
     **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim", "head_dim"), 32),
     **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
 }
-KINDS = ["dense", "moe", pytest.param("hybrid", marks=needs_transformers("5.17"))]
+MOE = pytest.param("moe", marks=pytest.mark.gpu)  # the interpreter is slow
+KINDS = ["dense", MOE, pytest.param("hybrid", marks=needs_transformers("5.17"))]

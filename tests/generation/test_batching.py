@@ -8,7 +8,7 @@ from compat_patches.patches.transformers.generation import batching
 from tests.conftest import GPUS
 from tests.loading.checkpoints import DEVICE
 
-from .runs import counting_replays, eagerly, last_step, load, load_kind, needs_transformers
+from .runs import MOE, counting_replays, eagerly, last_step, load, load_kind, needs_transformers
 
 pytestmark = [needs_transformers("5.17"), pytest.mark.usefixtures("prompts_at_once")]
 LENGTHS, STEPS = ((70, 3, 18, 41, 1, 9), 24) if GPUS else ((19, 3, 6), 4)
@@ -32,7 +32,7 @@ def run_batch(model, **settings):
     assert torch.cat(errors).quantile(0.9) < 0.03  # a router may have tipped a near tie
 
 
-@pytest.mark.parametrize("kind", ["dense", "moe"])
+@pytest.mark.parametrize("kind", ["dense", MOE])
 def test_each_request_gets_what_it_gets_alone(tmp_path, kind, monkeypatch):
     outcomes, replayed = [], batching.Batches.replayed
     monkeypatch.setattr(batching.Batches, "replayed", lambda *args: outcomes.append(replayed(*args)) or outcomes[-1])

@@ -18,6 +18,7 @@ from tests.loading.checkpoints import DEVICE
 
 from .runs import (
     KINDS,
+    MOE,
     STEPS,
     assert_close,
     assert_same_logits,
@@ -93,7 +94,7 @@ def test_a_users_own_loop(tmp_path, kind):
     assert cache.get_seq_length() == sum(widths)
 
 
-@pytest.mark.parametrize("kind", ["dense", "moe"])
+@pytest.mark.parametrize("kind", ["dense", MOE])
 def test_scoring_a_padded_batch_with_a_loss(tmp_path, kind):
     model, tokens = load_kind(tmp_path, kind), text(3 if GPUS else 2, 19)
     mask = torch.ones_like(tokens)
@@ -118,7 +119,9 @@ def test_embeddings_in_place_of_tokens(model):
     check_call(model, inputs_embeds=model.get_input_embeddings()(text(1, 5)), use_cache=False)
 
 
-@pytest.mark.parametrize(("family", "settings"), [("mistral", {"sliding_window": 7}), ("qwen3", {})])
+@pytest.mark.parametrize(
+    ("family", "settings"), [("mistral", {"sliding_window": 7}), pytest.param("qwen3", {}, marks=pytest.mark.gpu)]
+)
 def test_generates_prompt_and_its_next_turn(tmp_path, family, settings, route):
     if route == "general" and not GPUS:
         pytest.skip("the fused route runs all of its code")
@@ -132,7 +135,7 @@ def test_generates_prompt_and_its_next_turn(tmp_path, family, settings, route):
     assert_same_logits(second, eager_run(model, second, longer))
 
 
-@pytest.mark.parametrize("kind", ["dense", "moe"])
+@pytest.mark.parametrize("kind", ["dense", MOE])
 def test_a_long_prompt_runs_on_the_fused_kernels_without_a_graph(tmp_path, kind, gpu_bound):
     model = load_kind(tmp_path, kind)
     for shape in ((1, LONG), (2, 5)):
@@ -177,7 +180,7 @@ def test_a_loops_cache_is_freed_with_its_last_reference(model):
     assert memory() is None
 
 
-@pytest.mark.parametrize("kind", ["dense", "moe"])
+@pytest.mark.parametrize("kind", ["dense", MOE])
 def test_a_change_between_calls_is_followed(tmp_path, kind):
     model, tokens, kept = load_kind(tmp_path, kind), text(1, 2), []
     for _ in range(2):
@@ -223,12 +226,14 @@ def test_gradients_and_unquantized_models_are_left_alone(model):
 
 
 @pytest.mark.parametrize("part", [lambda model: model, lambda model: model.model])
+@pytest.mark.gpu  # only for the time that it takes
 def test_torch_compile_still_traces_a_whole_model(part):
     model, tokens = part(tiny_model().to(DEVICE)), text(1, 4)
     compiled = torch.compile(model, backend="eager", fullgraph=True)
     assert torch.equal(compiled(tokens, use_cache=False)[0], model(tokens, use_cache=False)[0])
 
 
+@pytest.mark.gpu
 def test_a_few_calls_take_no_graph_and_varied_lengths_take_one(model, monkeypatch):
     captures, capture = [], Step.capture
     monkeypatch.setattr(payoff, "PROMPT_PATIENCE", 3)

@@ -92,8 +92,8 @@ class TestDrafts:
     @pytest.mark.parametrize(
         ("family", "settings"),
         [
-            ("llama", {}),
-            ("mixtral", {}),
+            pytest.param("llama", {}, marks=pytest.mark.gpu),
+            pytest.param("mixtral", {}, marks=pytest.mark.gpu),
             pytest.param("mistral", {"sliding_window": 6}, marks=needs_transformers("5.17")),
         ],
     )
@@ -105,12 +105,14 @@ class TestDrafts:
         replays = check_assisted(load(tmp_path, family, **settings), prompt_lookup_num_tokens=3)
         assert len(replays) < 2 * STEPS and len(copies) == 2 * 4  # in and out, for the keys and values of two layers
 
+    @pytest.mark.gpu
     def test_an_assistant_with_a_users_callback(self, tmp_path):
         assistant = load(tmp_path / "assistant", num_hidden_layers=1)
         assistant.generation_config.update(num_assistant_tokens=3, assistant_confidence_threshold=0)
         check_assisted(load(tmp_path / "model"), assistant_model=assistant)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("kind", KINDS)
 def test_guidance(tmp_path, kind):
     model = load_kind(tmp_path, kind)

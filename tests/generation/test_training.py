@@ -59,6 +59,16 @@ def test_under_autocast(tmp_path, dtype, autocast):
         check_fast(model, limit=0.06)
 
 
+@pytest.mark.parametrize("rank", [8, 2048])
+def test_a_scale_is_followed_without_a_new_graph_unless_pefts_own_code_applies_it(model, rank):
+    base, model = model, with_lora(model, r=rank, lora_alpha=rank).eval()
+    for scale in (1.0, 4):
+        base.model.layers[1].self_attn.v_proj.set_scale("default", scale)
+        check_fast(model, steps=2)
+    assert len(kept_steps(base)) == 1 + (rank > 8)
+
+
+@pytest.mark.gpu
 def test_after_the_trainer(model, tmp_path):
     model, rows = with_lora(model), [{"input_ids": row, "labels": row} for row in PROMPT[:, :3].tolist()]
     settings = {"max_steps": 1, "report_to": [], "save_strategy": "no", "disable_tqdm": True, "fp16": DEVICE != "cpu"}

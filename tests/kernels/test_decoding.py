@@ -70,9 +70,10 @@ def test_adapters_are_added_to_their_own_columns(k, rank, columns, dtype, device
             (torch.randn(rank, k, device=device) / k**0.5).to(dtype),
             torch.randn(width, rank, device=device).to(dtype),
         )
-        exact[..., first : first + width] += 0.7 * x.double() @ a.double().T @ b.double().T
-        adapters.append(Adapter(a, b, 0.7, first))
-    assert can_add(adapters, rows=2) and not can_add([*adapters[:1], adapters[0]._replace(scale=1)], rows=2)
+        scale = torch.tensor([0.7 + first / 256], device=device)
+        exact[..., first : first + width] += scale * x.double() @ a.double().T @ b.double().T
+        adapters.append(Adapter(a, b, scale, first))
+    assert can_add(adapters, rows=2) and not can_add([*adapters[:1], adapters[0]._replace(a=a[:1])], rows=2)
     assert relative_error(add_adapters(x, base, adapters), exact) < 8e-4
 
 

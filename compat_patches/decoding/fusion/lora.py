@@ -54,7 +54,8 @@ def fused_lora(module: Any) -> FusedLora | None:
     names = outcome_of(lambda: _proven_adapters(module)) if is_linear and hasattr(base, "out_features") else None
     if names is None or len(names) > 1 or not all(isinstance(module.scaling[name], Real) for name in names):
         return None
-    adapters = [Adapter(module.lora_A[name].weight, module.lora_B[name].weight, module.scaling[name]) for name in names]
+    weights = [(module.lora_A[name].weight, module.lora_B[name].weight, float(module.scaling[name])) for name in names]
+    adapters = [Adapter(a, b, a.new_full((1,), scale, dtype=torch.float32)) for a, b, scale in weights]
     return FusedLora(base, next(iter(adapters), None), module.forward)
 
 

@@ -99,10 +99,15 @@ class Batches:
 
 def _layers_of(cache: Any) -> dict[int, tuple[Tensor, Tensor]]:
     """[slots, heads, width] keys and values."""
-    allocators = vars(cache).get("group_cache_managers") or list(cache.cache_allocators.values())
+    own = vars(cache)
+    allocators = own.get("group_cache_managers") or list(own.get("cache_allocators", {}).values())
     if [type(each).__name__ for each in allocators] != ["FullAttentionCacheAllocator"]:
         raise Uncapturable("its paged cache has a window, or latent keys")
-    return vars(allocators[0]).get("_kv_token_views") or dict(enumerate(zip(cache.key_cache, cache.value_cache)))
+    listed = dict(enumerate(zip(own.get("key_cache", ()), own.get("value_cache", ()))))
+    layers: dict[int, tuple[Tensor, Tensor]] = listed or vars(allocators[0]).get("_kv_token_views", {})
+    if not layers:
+        raise Uncapturable("its paged cache is laid out in a new way")
+    return layers
 
 
 def _requests_of(given: dict[str, Any]) -> list[_Request]:

@@ -7,6 +7,9 @@ import importlib
 from types import ModuleType
 from typing import Any
 
+import transformers
+from packaging.version import Version
+
 from compat_patches.editor import Editor, Function
 from compat_patches.kernels.device import GpuInfo, gpu_info
 
@@ -17,7 +20,7 @@ _ATTRIBUTE = "_batches"  # of the scheduler's mask, which is all that both hooks
 
 
 def install(module: ModuleType, editor: Editor) -> None:
-    if hasattr(module, "ModelRunner"):  # earlier releases keep their own step
+    if Version(transformers.__version__) >= Version("5.17"):  # earlier releases keep their own step
         editor.wrap("ContinuousBatchProcessor._generation_step", _serving, ("self", "model"))
         inputs = importlib.import_module(".input_outputs", module.__package__)
         editor.of(inputs).wrap("build_attention_mask", _put_off, ("attention_mask",))

@@ -1,10 +1,9 @@
 """LoRA's update of up to three layers that take the same input, in two launches.
 
-    shrink  h[row, part, :RANK]                 = x[row, :K] @ A[part][:RANK, :K].T             in float32
-    expand  out[row, first[part] + :N[part]]   += scale * h[row, part] @ B[part][:N[part], :RANK].T
+shrink  h[row, part, :RANK]                 = x[row, :K] @ A[part][:RANK, :K].T             in float32
+expand  out[row, first[part] + :N[part]]   += scale[part] * h[row, part] @ B[part][:N[part], :RANK].T
 """
 
-import struct
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -39,8 +38,15 @@ def of_part(part: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.tens
 
 @triton.jit
 def shrink_kernel(
-    x: tl.tensor, h: tl.tensor, a0: tl.tensor, a1: tl.tensor, a2: tl.tensor, K: tl.constexpr, RANK: tl.constexpr,
-    BLOCK_K: tl.constexpr, USE_PDL: tl.constexpr,
+    x: tl.tensor,
+    h: tl.tensor,
+    a0: tl.tensor,
+    a1: tl.tensor,
+    a2: tl.tensor,
+    K: tl.constexpr,
+    RANK: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """The grid is (RANK, parts, rows). A program gives one number."""
     rank, part, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
@@ -56,15 +62,32 @@ def shrink_kernel(
     tl.store(h + (row * tl.num_programs(1) + part) * RANK + rank, tl.sum(sums))
 
 
-@triton.jit(do_not_specialize=["first0", "first1", "first2", "n0", "n1", "n2", "width", "scale_bits"])
+@triton.jit(do_not_specialize=["first0", "first1", "first2", "n0", "n1", "n2", "width"])
 def expand_kernel(
-    h: tl.tensor, out: tl.tensor, b0: tl.tensor, b1: tl.tensor, b2: tl.tensor, first0: tl.tensor, first1: tl.tensor,
-    first2: tl.tensor, n0: tl.tensor, n1: tl.tensor, n2: tl.tensor, width: tl.tensor, scale_bits: tl.tensor,
-    RANK: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_R: tl.constexpr, USE_PDL: tl.constexpr,
+    h: tl.tensor,
+    out: tl.tensor,
+    b0: tl.tensor,
+    b1: tl.tensor,
+    b2: tl.tensor,
+    scale0: tl.tensor,
+    scale1: tl.tensor,
+    scale2: tl.tensor,
+    first0: tl.tensor,
+    first1: tl.tensor,
+    first2: tl.tensor,
+    n0: tl.tensor,
+    n1: tl.tensor,
+    n2: tl.tensor,
+    width: tl.tensor,
+    RANK: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """The grid is (blocks of the widest part's columns, parts, rows)."""
     start, part, row = tl.program_id(0) * BLOCK_N, tl.program_id(1), tl.program_id(2)
     b, columns = of_part(part, b0, b1, b2) + start * RANK, of_part(part, n0, n1, n2) - start
+    scale = tl.load(of_part(part, scale0, scale1, scale2))
     if USE_PDL:
         if columns > 0:
             BYTES: tl.constexpr = RANK * (b0.dtype.element_ty.primitive_bitwidth // 8)
@@ -75,7 +98,7 @@ def expand_kernel(
     base = tl.load(out, mask=n < columns, other=0.0).to(tl.float32)
     low = tl.load(h + (row * tl.num_programs(1) + part) * RANK + r, mask=r < RANK, other=0.0)
     up = tl.load(b + n[:, None] * RANK + r, mask=(n < columns)[:, None] & (r < RANK), other=0.0).to(tl.float32)
-    tl.store(out, base + scale_bits.to(tl.float32, bitcast=True) * tl.sum(up * low, 1), mask=n < columns)
+    tl.store(out, base + scale * tl.sum(up * low, 1), mask=n < columns)
 
 
 class Adapter(NamedTuple):
@@ -83,13 +106,13 @@ class Adapter(NamedTuple):
 
     a: Tensor
     b: Tensor
-    scale: float
+    scale: Tensor  # one float32, which may change between replays
     first_column: int = 0
 
 
 def can_add(adapters: Sequence[Adapter], rows: int) -> bool:
     """Whether one call of `add_adapters` takes them all."""
-    kinds = {(each.a.shape, each.a.dtype, each.b.dtype, each.scale) for each in adapters}
+    kinds = {(each.a.shape, each.a.dtype, each.b.dtype) for each in adapters}
     rank, k = adapters[0].a.shape
     are_aligned = k % 8 == 0 and all(len(b) % 8 == 0 and is_readable(a) and is_readable(b) for a, b, *_ in adapters)
     return len(kinds) == 1 and len(adapters) <= 3 and are_aligned and rows * rank <= _MOST_ROWS_TIMES_RANK
@@ -97,7 +120,7 @@ def can_add(adapters: Sequence[Adapter], rows: int) -> bool:
 
 def add_adapters(x: Tensor, out: Tensor, adapters: Sequence[Adapter]) -> Tensor:
     """`out` is the layers' outputs for x, side by side. It is changed in place and returned."""
-    a, b, (scale, *_), first_columns = zip(*adapters)
+    a, b, scales, first_columns = zip(*adapters)
     (rank, k), widths, device = a[0].shape, list(map(len, b)), device_for(x.device)
     x, out, rows = readable(x), readable(out), x.numel() // k
     h = x.new_empty(rows, len(adapters), rank, dtype=torch.float32)
@@ -106,9 +129,9 @@ def add_adapters(x: Tensor, out: Tensor, adapters: Sequence[Adapter]) -> Tensor:
     shrink = kernel_variant(shrink_kernel, tensors, shrink_constexprs(k, rank, device.gpu))
     device.launch(shrink, (rank, len(adapters), rows), tensors, ())
 
-    tensors, constants = (h, out, *_three(b)), expand_constexprs(rank, device.gpu)
+    tensors, constants = (h, out, *_three(b), *_three(scales)), expand_constexprs(rank, device.gpu)
     grid = (ceil_div(max(widths), constants["BLOCK_N"]), len(adapters), rows)
-    numbers = (*_three(first_columns), *_three(widths), out.shape[-1], _bits_of(scale))
+    numbers = (*_three(first_columns), *_three(widths), out.shape[-1])
     device.launch(kernel_variant(expand_kernel, tensors, constants), grid, tensors, numbers)
     return out
 
@@ -121,11 +144,6 @@ def expand_constexprs(rank: int, gpu: GpuInfo) -> dict[str, Any]:
     block_r = power_of_two(rank)
     blocks = {"BLOCK_N": max(2048 // block_r, 8), "BLOCK_R": block_r}
     return {"RANK": rank, **blocks, **launch_options(4, gpu.has_pdl)}
-
-
-def _bits_of(scale: float) -> int:
-    """A constexpr would compile a kernel for each new scale, and the launcher passes only integers."""
-    return int.from_bytes(struct.pack("<f", scale), "little", signed=True)
 
 
 def _three(parts: Sequence[_T]) -> list[_T]:
@@ -149,7 +167,7 @@ def _check_shrink(trial: Trial) -> None:
 
 def _expand_examples(gpu: GpuInfo) -> Iterator[CompiledKernel]:
     for dtype in half_dtypes(gpu):
-        yield CompiledKernel(expand_kernel, [torch.float32, dtype, *[torch.float32] * 3], expand_constexprs(16, gpu))
+        yield CompiledKernel(expand_kernel, [torch.float32, dtype, *[torch.float32] * 6], expand_constexprs(16, gpu))
 
 
 @register(expand_kernel, _expand_examples)
@@ -158,6 +176,6 @@ def _check_expand(trial: Trial) -> None:
     widths = (block_n + 8, 8, 16)
     h, base = trial.normal(2, 3, rank, dtype=torch.float32), trial.normal(2, sum(widths), dtype=trial.dtypes[1])
     b = [trial.normal(width, rank, dtype=dtype) for width, dtype in zip(widths, trial.dtypes[2:])]
-    out = trial.put(base.clone())
-    trial.launch((2, 3, 2), (h, out, *b), (0, widths[0], sum(widths[:2]), *widths, sum(widths), _bits_of(0.75)))
-    trial.expect(out, base + 0.75 * torch.cat([h[:, part].double() @ b[part].double().T for part in range(3)], 1))
+    out, scales = trial.put(base.clone()), [trial.normal(1, dtype=torch.float32) for _ in widths]
+    trial.launch((2, 3, 2), (h, out, *b, *scales), (0, widths[0], sum(widths[:2]), *widths, sum(widths)))
+    trial.expect(out, base + torch.cat([scales[n] * h[:, n].double() @ b[n].double().T for n in range(3)], 1))

@@ -30,8 +30,16 @@ _CONSTEXPRS = {"BLOCK_K": MOST_K, "BLOCK_N": 8192, "num_warps": 16}
 
 @triton.jit(do_not_specialize=["width", "k", "least_kept", "budget_bits"])
 def nucleus_kernel(
-    scores: tl.tensor, top: tl.tensor, top_tokens: tl.tensor, out: tl.tensor, width: tl.tensor, k: tl.tensor,
-    least_kept: tl.tensor, budget_bits: tl.tensor, BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr,
+    scores: tl.tensor,
+    top: tl.tensor,
+    top_tokens: tl.tensor,
+    out: tl.tensor,
+    width: tl.tensor,
+    k: tl.tensor,
+    least_kept: tl.tensor,
+    budget_bits: tl.tensor,
+    BLOCK_K: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
     """The grid is (blocks of a row, rows). `top` is sorted, the highest first."""
     start, row = tl.program_id(0) * BLOCK_N, tl.program_id(1).to(tl.int64)

@@ -18,8 +18,17 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 @triton.jit
 def load_heads(
-    heads: tl.tensor, live: tl.tensor, weight: tl.tensor, cos: tl.tensor, sin: tl.tensor, DK: tl.constexpr,
-    BLOCK_DK: tl.constexpr, ROTARY: tl.constexpr, NORM: tl.constexpr, NORM_EPS: tl.constexpr, NORM_OFFSET: tl.constexpr,
+    heads: tl.tensor,
+    live: tl.tensor,
+    weight: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    DK: tl.constexpr,
+    BLOCK_DK: tl.constexpr,
+    ROTARY: tl.constexpr,
+    NORM: tl.constexpr,
+    NORM_EPS: tl.constexpr,
+    NORM_OFFSET: tl.constexpr,
 ) -> tl.tensor:
     """Queries or keys from [n, 1] pointers, after their norm and after rotating their first ROTARY elements."""
     d = tl.arange(0, BLOCK_DK)[None, :]
@@ -39,8 +48,14 @@ def load_heads(
 
 @triton.jit
 def cache_of(
-    table: tl.tensor, entry: tl.tensor, sequence: tl.tensor, kv_head: tl.tensor, KV_HEADS: tl.constexpr,
-    DK: tl.constexpr, DV: tl.constexpr, PAGE: tl.constexpr,
+    table: tl.tensor,
+    entry: tl.tensor,
+    sequence: tl.tensor,
+    kv_head: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    DK: tl.constexpr,
+    DV: tl.constexpr,
+    PAGE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """One head's keys and values, and the sequence's blocks, its length and its number of new tokens."""
     numbers = table.to(tl.pointer_type(tl.int64))
@@ -56,10 +71,27 @@ def cache_of(
 
 @triton.jit(do_not_specialize=["entry", "rotary_stride", "tokens"])
 def append_kernel(
-    k: tl.tensor, v: tl.tensor, table: tl.tensor, cos: tl.tensor, sin: tl.tensor, weight: tl.tensor, entry: tl.tensor,
-    rotary_stride: tl.tensor, tokens: tl.tensor, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr, PAGE: tl.constexpr,
-    KV_HEADS: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, ROTARY: tl.constexpr, NORM: tl.constexpr,
-    NORM_EPS: tl.constexpr, NORM_OFFSET: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_DK: tl.constexpr,
+    k: tl.tensor,
+    v: tl.tensor,
+    table: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    weight: tl.tensor,
+    entry: tl.tensor,
+    rotary_stride: tl.tensor,
+    tokens: tl.tensor,
+    K_STRIDE: tl.constexpr,
+    V_STRIDE: tl.constexpr,
+    PAGE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DK: tl.constexpr,
+    DV: tl.constexpr,
+    ROTARY: tl.constexpr,
+    NORM: tl.constexpr,
+    NORM_EPS: tl.constexpr,
+    NORM_OFFSET: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_DK: tl.constexpr,
     BLOCK_DV: tl.constexpr,
 ) -> None:
     """The grid is (KV_HEADS, blocks of tokens, sequences)."""
@@ -68,8 +100,17 @@ def append_kernel(
     token = (tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
     row, live = (sequence * tokens + tl.minimum(token, tokens - 1)).to(tl.int64), token < count
     key = load_heads(
-        k + row * K_STRIDE + kv_head * DK, live, weight, cos + row * rotary_stride, sin + row * rotary_stride, DK,
-        BLOCK_DK, ROTARY, NORM, NORM_EPS, NORM_OFFSET,
+        k + row * K_STRIDE + kv_head * DK,
+        live,
+        weight,
+        cos + row * rotary_stride,
+        sin + row * rotary_stride,
+        DK,
+        BLOCK_DK,
+        ROTARY,
+        NORM,
+        NORM_EPS,
+        NORM_OFFSET,
     )
     dk, dv = tl.arange(0, BLOCK_DK)[None, :], tl.arange(0, BLOCK_DV)[None, :]
     value = tl.load(v + row * V_STRIDE + kv_head * DV + dv, mask=live & (dv < DV))
@@ -80,10 +121,26 @@ def append_kernel(
 
 @triton.jit
 def take_tile(
-    m_i: tl.tensor, l_i: tl.tensor, acc: tl.tensor, query: tl.tensor, keys: tl.tensor, values: tl.tensor,
-    blocks: tl.tensor, visible_at: tl.tensor, has_mask: tl.tensor, t: tl.tensor, position: tl.tensor, stop: tl.tensor,
-    window: tl.tensor, IS_EDGE: tl.constexpr, KV_HEADS: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
-    PAGE: tl.constexpr, SCALE: tl.constexpr, SOFTCAP: tl.constexpr,
+    m_i: tl.tensor,
+    l_i: tl.tensor,
+    acc: tl.tensor,
+    query: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    blocks: tl.tensor,
+    visible_at: tl.tensor,
+    has_mask: tl.tensor,
+    t: tl.tensor,
+    position: tl.tensor,
+    stop: tl.tensor,
+    window: tl.tensor,
+    IS_EDGE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DK: tl.constexpr,
+    DV: tl.constexpr,
+    PAGE: tl.constexpr,
+    SCALE: tl.constexpr,
+    SOFTCAP: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """Adds the tokens t to the running softmax, in base 2. Unless IS_EDGE, every query sees them all.
 
@@ -121,12 +178,33 @@ def end_of_padding(visible_at: tl.tensor, start: tl.tensor, stop: tl.tensor) -> 
 
 @triton.jit(do_not_specialize=["entry", "rotary_stride", "tokens"])
 def prefill_kernel(
-    q: tl.tensor, out: tl.tensor, table: tl.tensor, cos: tl.tensor, sin: tl.tensor, weight: tl.tensor,
-    sinks: tl.tensor, entry: tl.tensor, rotary_stride: tl.tensor, tokens: tl.tensor, Q_STRIDE: tl.constexpr,
-    PAGE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
-    SCALE: tl.constexpr, SOFTCAP: tl.constexpr, SINKS: tl.constexpr, ROTARY: tl.constexpr, NORM: tl.constexpr,
-    NORM_EPS: tl.constexpr, NORM_OFFSET: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_T: tl.constexpr,
-    BLOCK_DK: tl.constexpr, BLOCK_DV: tl.constexpr,
+    q: tl.tensor,
+    out: tl.tensor,
+    table: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    weight: tl.tensor,
+    sinks: tl.tensor,
+    entry: tl.tensor,
+    rotary_stride: tl.tensor,
+    tokens: tl.tensor,
+    Q_STRIDE: tl.constexpr,
+    PAGE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DK: tl.constexpr,
+    DV: tl.constexpr,
+    SCALE: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    SINKS: tl.constexpr,
+    ROTARY: tl.constexpr,
+    NORM: tl.constexpr,
+    NORM_EPS: tl.constexpr,
+    NORM_OFFSET: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_DK: tl.constexpr,
+    BLOCK_DV: tl.constexpr,
 ) -> None:
     """The grid is (heads, blocks of tokens, sequences). A row that pads the batch, or sees no token, gets zeros."""
     head, sequence = tl.program_id(0), tl.program_id(2)
@@ -140,8 +218,17 @@ def prefill_kernel(
     token = first + tl.arange(0, BLOCK_M)
     row, live = (sequence * tokens + tl.minimum(token, tokens - 1)).to(tl.int64)[:, None], (token < count)[:, None]
     query = load_heads(
-        q + row * Q_STRIDE + head * DK, live, weight, cos + row * rotary_stride, sin + row * rotary_stride, DK,
-        BLOCK_DK, ROTARY, NORM, NORM_EPS, NORM_OFFSET,
+        q + row * Q_STRIDE + head * DK,
+        live,
+        weight,
+        cos + row * rotary_stride,
+        sin + row * rotary_stride,
+        DK,
+        BLOCK_DK,
+        ROTARY,
+        NORM,
+        NORM_EPS,
+        NORM_OFFSET,
     )
     m_i, l_i = tl.full((BLOCK_M,), MASKED_SCORE, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
     if SINKS:  # a score that has no value
@@ -158,14 +245,49 @@ def prefill_kernel(
     t = start + tl.arange(0, BLOCK_T)
     for tile in range(outer, outer + inner):
         m_i, l_i, acc = take_tile(
-            m_i, l_i, acc, query, keys, values, blocks, visible_at, mask_stride > 0, t + tile * BLOCK_T,
-            length + token, stop, window, False, KV_HEADS, DK, DV, PAGE, SCALE, SOFTCAP,
+            m_i,
+            l_i,
+            acc,
+            query,
+            keys,
+            values,
+            blocks,
+            visible_at,
+            mask_stride > 0,
+            t + tile * BLOCK_T,
+            length + token,
+            stop,
+            window,
+            False,
+            KV_HEADS,
+            DK,
+            DV,
+            PAGE,
+            SCALE,
+            SOFTCAP,
         )
     for edge in range(tiles - inner):
         m_i, l_i, acc = take_tile(
-            m_i, l_i, acc, query, keys, values, blocks, visible_at, mask_stride > 0,
-            t + tl.where(edge < outer, edge, edge + inner) * BLOCK_T, length + token, stop, window, True, KV_HEADS, DK,
-            DV, PAGE, SCALE, SOFTCAP,
+            m_i,
+            l_i,
+            acc,
+            query,
+            keys,
+            values,
+            blocks,
+            visible_at,
+            mask_stride > 0,
+            t + tl.where(edge < outer, edge, edge + inner) * BLOCK_T,
+            length + token,
+            stop,
+            window,
+            True,
+            KV_HEADS,
+            DK,
+            DV,
+            PAGE,
+            SCALE,
+            SOFTCAP,
         )
     result = tl.where(live & (m_i > MASKED_SCORE / 2)[:, None], acc / tl.maximum(l_i, 1e-30)[:, None], 0.0)
     dv = tl.arange(0, BLOCK_DV)[None, :]
