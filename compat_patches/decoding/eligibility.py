@@ -20,6 +20,7 @@ from ..layers.moe import has_packed_experts
 from ..layers.snapshot import is_borrowed
 from ..torch_internals import active_modes
 from .frontend import Frontend
+from .kv_cache import KVCache
 
 Modules = Mapping[str, nn.Module]  # by path
 
@@ -64,6 +65,13 @@ def check_kernels(modules: Mapping[str, Any], dtype: torch.dtype) -> None:
                 raise Uncapturable(f"{path} runs on {code}: {reason}")
         elif "qweight" in module._buffers or is_borrowed(module):  # it may launch on a stream that no capture sees
             raise Uncapturable(f"{path} runs on upstream's kernel")
+
+
+def check_several_tokens(model: nn.Module, cache: KVCache, frontend: Frontend) -> None:
+    if cache.states():
+        raise Uncapturable("its recurrent state takes one token at a time")
+    if not frontend.is_causal(model):
+        raise Uncapturable("its attention is not causal")
 
 
 def check_code(modules: Modules, cache_classes: Iterable[type], frontend: Frontend) -> ReachableCode:

@@ -10,7 +10,6 @@ from collections.abc import Callable, Hashable
 import torch
 
 from ..graphs.pool import MemoryPool
-from ..passes.memory import free_bytes
 from .step import Step
 
 _MAX_STEPS = 32
@@ -81,5 +80,5 @@ def _is_too_much(nbytes: int) -> bool:
         index: own for index in range(torch.cuda.device_count()) if (own := torch.cuda.memory_allocated(index))
     }
     cards = sum(torch.cuda.get_device_properties(index).total_memory for index in allocated)
-    free = sum(free_bytes(torch.device("cuda", index)) or 0 for index in allocated)
+    free = sum(torch.cuda.mem_get_info(n)[0] + torch.cuda.memory_reserved(n) - own for n, own in allocated.items())
     return bool(nbytes > min(_SHARE_OF_MEMORY * sum(allocated.values()), _SHARE_OF_THE_CARD * cards, free))

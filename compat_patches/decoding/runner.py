@@ -121,13 +121,14 @@ class Session:
             if reason := self.refusal or (None if self._step else self._capture(batch, cache)):
                 return self.note_eager(reason)
             self._launch(batch, cache)
-        except Uncapturable as refusal:
+        except (Uncapturable, Unavailable) as refusal:
             self._put_step_back()
             self.refusal = str(refusal)
             return self.note_eager(self.refusal)
         except torch.cuda.OutOfMemoryError:
             self._step, self.refusal = None, "the GPU has too little memory for a graph"
             self._runner.steps.clear()
+            self._checked.clear()
             warn_once(f"Decoding goes on without a CUDA graph, because {self.refusal}.")
             return self.note_eager(self.refusal)
         return True
@@ -226,10 +227,8 @@ class Session:
             devices = eligibility.check_modules(modules)
             code = eligibility.check_code(modules, frontend.cache_classes(cache), frontend)
             eligibility.check_kernels(modules, next(iter(cache.layers.values())).keys.dtype)
-            if batch.tokens.shape[1] > 1 and cache.states():
-                raise Uncapturable("its recurrent state takes one token at a time")
-            if batch.tokens.shape[1] > 1 and not frontend.is_causal(model):
-                raise Uncapturable("its attention is not causal")
+            if batch.tokens.shape[1] > 1:
+                eligibility.check_several_tokens(model, cache, frontend)
         except Uncapturable:
             payoff.refused(self._key)
             raise
@@ -237,7 +236,8 @@ class Session:
             step = (DirectStep if batch.padded_width == 0 else Step)(batch, cache, devices)
             step.capture(model, frontend, runner.options, code, runner.steps.pool, batch, cache)
         except Exception as error:
-            if isinstance(error, Unavailable) and runner.options.fuse:  # the modules' own code needs fewer kernels
+            if isinstance(error, Unavailable) and runner.options.fuse and batch.tokens.shape[1] == 1:
+                # The modules' own code needs fewer kernels.
                 runner.options = replace(runner.options, fuse=False)
                 return self._capture(batch, cache)
             is_foreseen = isinstance(error, (Uncapturable, LogitsMismatch, Unavailable))

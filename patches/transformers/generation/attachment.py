@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from compat_patches.decoding.status import Options, Status
 from compat_patches.layers.binding import Transient
 
+from .context import ATTACHMENT
+
 if TYPE_CHECKING:
     from compat_patches.decoding.runner import Runner
 
-    from .batching import Batches
-
-ATTRIBUTE = "_decoding"
 _latest = [Status()]  # `status()` has one line for the process, which is about the model that ran last
-serving: ContextVar[Batches | None] = ContextVar("serving", default=None)  # during a step of continuous batching
-is_bypassed = ContextVar("is_bypassed", default=False)  # while a call of a decoder must run its own code
 
 
 class _Status(Status):
@@ -34,7 +30,7 @@ class _Attachment(Transient):
         self.runner: Runner | None = None
         self.made_for: object = None
         self.calls_to_skip = 0  # after a refusal, which takes a while to find again
-        self.was_decoding = 0  # whether the refused step had one token
+        self.refusal = ("", 0)  # its reason, and whether that step had one token
 
 
 def options_for(model: Any) -> Options:
@@ -63,7 +59,7 @@ def latest_status() -> Status:
 
 
 def attachment_of(model: Any) -> _Attachment:
-    attachment: _Attachment | None = vars(model).get(ATTRIBUTE)
+    attachment: _Attachment | None = vars(model).get(ATTACHMENT)
     if attachment is None or attachment.model_id != id(model):  # a shallow copy comes with its original's
-        attachment = vars(model)[ATTRIBUTE] = _Attachment(model)
+        attachment = vars(model)[ATTACHMENT] = _Attachment(model)
     return attachment

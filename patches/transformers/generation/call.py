@@ -18,7 +18,7 @@ from compat_patches.graphs.shadow import modules_outside_experts
 from compat_patches.layers.known_code import only_computes
 
 from ..._shared.scoped import setting
-from . import attachment, inputs
+from . import context, inputs
 from .cache_adapter import AttachedCache
 from .frontend import PACKAGES, TransformersFrontend
 from .sampling import without_a_sort
@@ -106,7 +106,7 @@ class GenerateCall:
         is_bypassed = not self._awaits_prefill and not self._is_passed_on  # what this runner has judged is settled
         # The adapter would keep each layer's old tensors alive while the eager step makes new ones.
         self._awaits_prefill, self._cache, self._next = False, None, None
-        with setting(attachment.is_bypassed, is_bypassed):
+        with setting(context.is_bypassed, is_bypassed):
             return self._model(**given)
 
     def _await_turn(self) -> None:

@@ -20,7 +20,7 @@ from compat_patches.decoding.runner import Runner, Session
 from compat_patches.graphs.guard import Uncapturable
 from compat_patches.layers.tracing import is_capturing, is_transformed
 
-from . import attachment, prompt_cache
+from . import attachment, context, prompt_cache
 from .arguments import Arguments
 from .cache_adapter import AttachedCache
 from .frontend import TransformersFrontend
@@ -53,12 +53,12 @@ def replayed(decoder: Any, installation: object, args: tuple[Any, ...], kwargs: 
     if is_transformed() or (call := Arguments.of(decoder, args, kwargs)) is None or is_capturing(call.tokens):
         return None
     runner, own = attachment.runner_of(decoder, installation), attachment.attachment_of(decoder)
-    if (batches := attachment.serving.get()) is not None:
+    if (batches := context.serving.get()) is not None:
         return batches.replayed(decoder, runner, kwargs)
     is_decoding = int(call.tokens.shape[1] == 1)
-    if own.calls_to_skip and is_decoding == own.was_decoding:
+    if own.calls_to_skip and is_decoding == own.refusal[1]:
         own.calls_to_skip -= 1
-        runner.status.note(runner.status.reason, is_decoding)
+        runner.status.note(*own.refusal)
         return None
     loop = known_loop.get()
     try:
@@ -70,7 +70,7 @@ def replayed(decoder: Any, installation: object, args: tuple[Any, ...], kwargs: 
             session.outlook = Outlook(1, 1)
             output = _replayed(runner, session, call, None)
         if session.refusal:
-            own.calls_to_skip, own.was_decoding = payoff.BREAK_EVEN - 1, is_decoding
+            own.calls_to_skip, own.refusal = payoff.BREAK_EVEN - 1, (session.refusal, is_decoding)
         return output
     except Uncapturable as refusal:
         runner.status.note(str(refusal), is_decoding)

@@ -26,7 +26,7 @@ from compat_patches.kernels.triton.attention import Scores
 from ..._shared.scoped import setting
 from ..rotary_device import is_rotary_class
 from ..rotary_inputs import move_tables
-from . import attachment
+from . import context
 from .cache_adapter import AttachedCache, states_of
 from .inputs import CACHE_NAMES
 from .recurrent import arguments_with, states_in
@@ -82,7 +82,7 @@ class TransformersFrontend:
         return is_rotary_class(type(module))
 
     def prepare_shadow(self, module: nn.Module, shadow: nn.Module) -> None:
-        vars(shadow).pop(attachment.ATTRIBUTE, None)  # which may come to hold the shadow
+        vars(shadow).pop(context.ATTACHMENT, None)  # which may come to hold the shadow
         # A module that the prefill has not run may still have a table on the host, and a graph cannot fetch that.
         if self.is_rotary(module) and (buffer := next(module.buffers(), None)) is not None:
             move_tables(module, buffer.device)
@@ -142,7 +142,7 @@ class TransformersFrontend:
         arguments.update({"input_ids": batch.tokens, "position_ids": batch.positions, name: stand_in})
         if isinstance(embeddings := arguments.get("inputs_embeds"), Tensor):  # see `Arguments.batch`
             arguments.update(input_ids=None, inputs_embeds=embeddings.permute(1, 2, 0).contiguous())
-        with setting(attachment.is_bypassed, True):
+        with setting(context.is_bypassed, True):
             output = model(**arguments, **({} if batch.mask is None else {"attention_mask": batch.mask}))
         if list(map(id, states_of(stand_in))) != list(map(id, past.states)):
             raise Uncapturable("it replaces its recurrent state in each step")

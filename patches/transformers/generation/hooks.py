@@ -18,7 +18,7 @@ from compat_patches.layers.tracing import is_compiling
 
 from ..._shared.kernel_choice import offer_kernels
 from ..._shared.scoped import bound
-from . import attachment
+from . import attachment, context
 
 # Each loop, the parameters that it is known by, and the file and class that join it.
 _LOOPS = {
@@ -44,7 +44,7 @@ def join_plain_calls(module: ModuleType, editor: Editor) -> None:
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not is_compiling() and not torch.is_grad_enabled() and _is_packed_decoder(self):
             tokens = next((each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)), None)
-            if tokens is not None and not attachment.is_bypassed.get() and isinstance(gpu_info(tokens.device), GpuInfo):
+            if tokens is not None and not context.is_bypassed.get() and isinstance(gpu_info(tokens.device), GpuInfo):
                 from .forward import replayed
 
                 if (output := replayed(self, installation, args, kwargs)) is not None:

@@ -14,7 +14,7 @@ from compat_patches.editor import Editor, Function
 from compat_patches.kernels.device import GpuInfo, gpu_info
 
 from ..._shared.scoped import setting
-from . import attachment, hooks
+from . import context, hooks
 
 _ATTRIBUTE = "_batches"  # of the scheduler's mask, which is all that both hooks see
 
@@ -41,7 +41,7 @@ def _serving(step: Function) -> Function:
         states = (each.state for each in self.inputs_and_outputs.requests_in_batch)
         batches.most_steps = max((each.max_new_tokens or 1 << 20) - each.generated_len() for each in states)
         batches.was_replayed = False
-        with setting(attachment.serving, batches):
+        with setting(context.serving, batches):
             step(self, model)
         if batches.build_mask is not None:  # the step has gone past us, and lacked its mask
             batches.catch_up()
