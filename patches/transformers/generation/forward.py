@@ -10,13 +10,13 @@ import weakref
 from contextvars import ContextVar
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from compat_patches.decoding import payoff
 from compat_patches.decoding.kv_cache import KVCache
 from compat_patches.decoding.payoff import Outlook
 from compat_patches.decoding.runner import Runner, Session
+from compat_patches.engine.messages import summary_of
 from compat_patches.graphs.guard import Uncapturable
 from compat_patches.layers.tracing import is_capturing, is_transformed
 
@@ -80,14 +80,11 @@ def replayed(decoder: Any, installation: object, args: tuple[Any, ...], kwargs: 
 def _replayed(runner: Runner, session: Session, call: Arguments, loop: Loop | None) -> Any:
     assert isinstance(runner.frontend, TransformersFrontend)
     call.check()
-    cache = prompt_cache.new_cache(call.decoder) if call.cache is None and call.uses_cache else call.cache
-    if cache is None or prompt_cache.is_empty(cache):
-        try:
-            own: KVCache = prompt_cache.cache_for_a_prompt(call.decoder, call.tokens.shape, is_kept=call.uses_cache)
-        except torch.cuda.OutOfMemoryError:
-            raise Uncapturable("the GPU has too little memory for a graph") from None
+    own: KVCache
+    if call.cache is None or prompt_cache.is_empty(call.cache):
+        cache, own = _for_a_prompt(call)
     else:
-        own = _attached(call, loop)
+        cache, own = call.cache, _attached(call, loop)
     hidden: Tensor | None = session.replay(call.batch(own.lengths, is_known=loop is not None), own)
     if hidden is None:
         return None
@@ -97,6 +94,17 @@ def _replayed(runner: Runner, session: Session, call: Arguments, loop: Loop | No
         prompt_cache.hand_over(own, cache)
     output = runner.frontend.output(hidden, cache)
     return output if call.returns_dict else output.to_tuple()
+
+
+def _for_a_prompt(call: Arguments) -> tuple[Any, KVCache]:
+    """The cache that the caller is to get, and ours."""
+    try:
+        cache = prompt_cache.new_cache(call.decoder) if call.cache is None and call.uses_cache else call.cache
+        return cache, prompt_cache.cache_for_a_prompt(call.decoder, call.tokens.shape, is_kept=call.uses_cache)
+    except Uncapturable:
+        raise
+    except Exception as error:  # memory is short, or the family's config has other names or a value for each layer
+        raise Uncapturable(f"making a KV cache for its prompt failed with {summary_of(error)}") from None
 
 
 def _attached(call: Arguments, loop: Loop | None) -> AttachedCache:
