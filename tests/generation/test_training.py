@@ -5,6 +5,7 @@ import torch
 import transformers
 
 from compat_patches.engine import messages
+from compat_patches.graphs.model_state import ModelState
 from tests.loading.checkpoints import DEVICE
 from tests.patches.libraries import upstream
 
@@ -77,11 +78,18 @@ def test_after_the_trainer(model, tmp_path):
     assert model.training and model.get_base_model()._decoding.status.is_replayed
 
 
-def test_a_forward_that_accelerate_has_wrapped_leaves_the_decoder_its_graph(model):
+def test_a_forward_that_accelerate_has_wrapped_leaves_the_decoder_its_graph(model, monkeypatch):
     from accelerate.utils import convert_outputs_to_fp32
 
+    checks, is_current = [], ModelState.is_current
+    monkeypatch.setattr(ModelState, "is_current", lambda self: checks.append(1) or is_current(self))
     model.forward = convert_outputs_to_fp32(model.forward)
     check_fast(model, steps=3)
+    check_fast(model, steps=3)
+    assert len(checks) == 1
+    model.register_forward_hook(lambda *_: None)  # which could change the decoder between steps
+    check_fast(model, steps=3)
+    assert len(checks) == 3
 
 
 def test_a_hook_that_does_more_than_ask_for_a_gradient_is_run(model):

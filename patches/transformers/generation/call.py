@@ -20,6 +20,7 @@ from compat_patches.layers.known_code import only_computes
 from ..._shared.scoped import setting
 from . import context, inputs
 from .cache_adapter import AttachedCache
+from .forward import Loop, known_loop
 from .frontend import PACKAGES, TransformersFrontend
 from .sampling import without_a_sort
 
@@ -53,6 +54,7 @@ class GenerateCall:
         # Then its steps are plain calls of the model, whose decoder may still have a graph of its own.
         self._is_passed_on = not only_computes(model)
         self._outlook, self._turns = outlook_of(loop_arguments), runner.turns
+        self._loop: Loop | None = None  # of those calls
         self._is_fused = runner.options.fuse
         self._may_run_ahead = not _is_foreign_after_criteria(model, loop_arguments)
         self._has_callbacks = has_callbacks(model, loop_arguments)
@@ -74,6 +76,8 @@ class GenerateCall:
     def __exit__(self, *failure: object) -> None:
         self._session.__exit__()
         self._turns.leave()
+        if self._loop is not None:
+            self._loop.close()
         if self._cache is not None:
             self._cache.detach()
 
@@ -106,11 +110,21 @@ class GenerateCall:
         is_bypassed = not self._awaits_prefill and not self._is_passed_on  # what this runner has judged is settled
         # The adapter would keep each layer's old tensors alive while the eager step makes new ones.
         self._awaits_prefill, self._cache, self._next = False, None, None
-        with setting(context.is_bypassed, is_bypassed):
+        with setting(context.is_bypassed, is_bypassed), setting(known_loop, self._loop_over(given)):
             return self._model(**given)
 
+    def _loop_over(self, given: dict[str, Any]) -> Loop | None:
+        """Saves the decoder a check at each step, if only known code runs between them."""
+        cache = next((given[name] for name in inputs.CACHE_NAMES if given.get(name) is not None), None)
+        if self._loop is None and self._is_passed_on and cache is not None and not self._has_callbacks:
+            self._has_callbacks = _is_foreign_around_decoder(self._model)
+            self._loop = None if self._has_callbacks else Loop(cache, self._outlook)
+        return self._loop
+
     def _await_turn(self) -> None:
-        if not self._has_callbacks:  # which might sleep or wait, and hold up the other threads
+        if self._has_callbacks:  # which might sleep or wait, and hold up the other threads
+            self._turns.leave()
+        else:
             self._turns.before_step(self._session.let_go)
 
     def _attach(self, cache: Any, argument: str) -> AttachedCache:
@@ -151,6 +165,13 @@ def has_callbacks(model: Any, loop_arguments: Mapping[str, Any]) -> bool:
     """The user's own code may change the model or the cache between two steps. transformers' does not."""
     callbacks = [*loop_arguments["logits_processor"], *loop_arguments["stopping_criteria"]]
     return _is_foreign_after_criteria(model, loop_arguments) or is_foreign(callbacks, PACKAGES)
+
+
+def _is_foreign_around_decoder(model: Any) -> bool:
+    """TRL and accelerate give a model a `forward` of their own, which changes nothing in it."""
+    packages = PACKAGES._replace(trusted=(*PACKAGES.trusted, "trl"))
+    parts = (model, *model.children())
+    return is_foreign([[each.forward, each._forward_hooks, each._forward_pre_hooks] for each in parts], packages)
 
 
 def _is_foreign_after_criteria(model: Any, loop_arguments: Mapping[str, Any]) -> bool:
