@@ -79,5 +79,5 @@ def _blocks(width: int, q: Tensor, gpu: GpuInfo) -> dict[str, int]:
     if not gpu.has_tensor_cores(q.dtype) or q.element_size() > 2 or gpu.capability < (8, 0):
         return {"BLOCK_M": 16, "BLOCK_T": 16, "num_warps": 4, "num_stages": 1}
     if gpu.capability[0] == 9 and width <= 128:
-        return {"BLOCK_M": 128, "BLOCK_T": 64, "num_warps": 8, "num_stages": 3}
+        return {"BLOCK_M": 64, "BLOCK_T": 64, "num_warps": 4, "num_stages": 3}
     return {"BLOCK_M": 64, "BLOCK_T": 64 if width <= 128 else 32, "num_warps": 4, "num_stages": 2}
