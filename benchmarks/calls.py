@@ -95,7 +95,8 @@ class Script:
         import peft
 
         adapter = peft.LoraConfig(r=16, target_modules=r".*_proj", init_lora_weights=False, task_type="CAUSAL_LM")
-        self.model = peft.get_peft_model(peft.prepare_model_for_kbit_training(self.model), adapter).train()
+        prepared = peft.prepare_model_for_kbit_training(self.model, False)  # TRL turns checkpointing off for a rollout
+        self.model = peft.get_peft_model(prepared, adapter).train()
         self.model.enable_input_require_grads()
         yield
         self.model = self.model.unload().eval()
