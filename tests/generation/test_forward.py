@@ -105,6 +105,7 @@ def test_scoring_a_padded_batch_with_a_loss(tmp_path, kind):
 
 
 @needs_transformers("4.57")
+@pytest.mark.gpu
 def test_one_graph_serves_shorter_prompts_and_overwrites_no_result(model):
     first, expected = check_call(model.model, text(1, 14))
     for width in (9, 5):
@@ -146,6 +147,7 @@ def test_a_long_prompt_runs_on_the_fused_kernels_without_a_graph(tmp_path, kind,
         assert_close(got, model(tokens).logits)
 
 
+@pytest.mark.gpu
 def test_a_long_prompts_shadow_keeps_no_weight_alive(tmp_path, gpu_bound):
     model = load(tmp_path)
     gc.collect()
@@ -172,6 +174,7 @@ def test_a_cache_that_is_cropped_or_copied_keeps_what_the_user_has_seen(model):
         assert_close(cropped, model(torch.cat([tokens[:, :5], tokens[:, 7:]], 1)).logits[:, 5:])
 
 
+@pytest.mark.gpu
 def test_a_loops_cache_is_freed_with_its_last_reference(model):
     _, cache = own_loop(model, text(1, 7), [5, 1, 1])
     keys = next(iter(cache))[0] if hasattr(cache, "layers") else cache.key_cache[0]

@@ -22,7 +22,7 @@ from .runs import (
     needs_transformers,
 )
 
-STEPS = 12 if GPUS else 5
+STEPS = 12 if GPUS else 4
 
 
 def wandering(text, scores):
@@ -63,6 +63,7 @@ def test_beams_are_reordered_without_a_copy_of_the_cache(tmp_path, kind, known_c
     check_beams(load_kind(tmp_path, kind))
 
 
+@pytest.mark.gpu
 def test_beams_with_a_users_callback_and_a_window(tmp_path):
     check_beams(load(tmp_path, "mistral", sliding_window=7))
 
@@ -134,7 +135,7 @@ def test_guidance(tmp_path, kind):
 
 
 @needs_transformers("4.57")
-@pytest.mark.parametrize("method", ["PromptTuningConfig", "PrefixTuningConfig"])
+@pytest.mark.parametrize("method", ["PromptTuningConfig", pytest.param("PrefixTuningConfig", marks=pytest.mark.gpu)])
 def test_virtual_tokens(model, method):
     peft = upstream("peft")
     model = peft.get_peft_model(model, getattr(peft, method)(task_type="CAUSAL_LM", num_virtual_tokens=3)).eval()

@@ -6,6 +6,7 @@ import transformers
 
 from compat_patches.engine import messages
 from compat_patches.graphs.model_state import ModelState
+from tests.conftest import GPUS
 from tests.loading.checkpoints import DEVICE
 from tests.patches.libraries import upstream
 
@@ -33,7 +34,7 @@ def with_lora(model, **settings):
     return peft.get_peft_model(peft.prepare_model_for_kbit_training(model), config).train()
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", KINDS if GPUS else ["dense"])
 def test_rollouts_see_each_optimizer_step_without_a_new_graph(tmp_path, kind):
     base = load_kind(tmp_path, kind)
     model, rollouts = with_lora(base), []
@@ -60,7 +61,7 @@ def test_under_autocast(tmp_path, dtype, autocast):
         check_fast(model, limit=0.06)
 
 
-@pytest.mark.parametrize("rank", [8, 2048])
+@pytest.mark.parametrize("rank", [8, pytest.param(2048, marks=pytest.mark.gpu)])
 def test_a_scale_is_followed_without_a_new_graph_unless_pefts_own_code_applies_it(model, rank):
     base, model = model, with_lora(model, r=rank, lora_alpha=rank).eval()
     for scale in (1.0, 4):
