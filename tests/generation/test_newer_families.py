@@ -16,10 +16,12 @@ from tests.loading.checkpoints import DEVICE
 from .any_family import packed_model, with_picture
 from .runs import (
     PROMPT,
+    assert_close,
     check_eager,
     check_fast,
     counting_replays,
     eager_run,
+    eagerly,
     generate,
     last_fusion,
     last_step,
@@ -118,6 +120,18 @@ def test_a_padded_batch_and_its_second_turn_get_the_eager_logits(case):
     text = torch.cat([text, prompt[:, :5]], 1)
     mask = torch.nn.functional.pad(mask, (0, STEPS + 5), value=1)
     check_every_step(model, text, max(STEPS // 10, 2), caches, attention_mask=mask)
+
+
+@pytest.mark.parametrize("case", ["gpt-oss", "ministral-3", "gated"] if GPUS else ["gated"])
+def test_a_prompts_graph_has_the_twists_too(case, prompts_at_once):
+    family, settings, _ = CASES.get(case, ("qwen3_5_text", {"layer_types": ["full_attention"] * 2}, ""))
+    model, prompt = packed_model(family, **copy.deepcopy(settings)), TOKENS[:1].to(DEVICE)
+    model.model._is_stateful = False
+    with torch.no_grad(), counting_replays() as replays:
+        got = model(prompt).logits
+        assert replays and "2 attention layers" in last_fusion(), last_step()
+        with eagerly():
+            assert_close(got, model(prompt).logits, 0.015)
 
 
 def test_a_hybrids_prompt_runs_on_our_kernels_and_a_dense_ones_does_not(monkeypatch):

@@ -194,6 +194,8 @@ def window_of(config: Any, number: int, layer: Any = None) -> int:
     if getattr(layer, "is_sliding", False):
         return int(layer.sliding_window)
     if kinds := getattr(config, "layer_types", None):
+        if number >= len(kinds):
+            raise Uncapturable("its KV cache has more layers than its config")
         return int(config.sliding_window) if kinds[number] == "sliding_attention" else NO_WINDOW
     window = getattr(config, "sliding_window", None)
     return int(window) if window and _has_a_window(config.__class__) else NO_WINDOW

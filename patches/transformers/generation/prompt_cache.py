@@ -23,6 +23,10 @@ def cache_for_a_prompt(decoder: Any, shape: torch.Size, is_kept: bool) -> KVCach
     Unless it `is_kept`, the layers take turns in one buffer.
     """
     config, (sequences, tokens) = decoder.config.get_text_config(), shape
+    if getattr(config, "is_heterogeneous", False):  # it raises when it is asked for a size that differs
+        raise Uncapturable("its layers differ in their sizes")
+    if getattr(config, "kv_lora_rank", None):
+        raise Uncapturable("a prompt's graph takes no latent attention")
     kinds, queries = getattr(config, "layer_types", None) or (), getattr(config, "num_attention_heads", None)
     if not _PLAIN_LAYERS.issuperset(kinds) or getattr(decoder, "_is_stateful", False) or not isinstance(queries, int):
         raise Uncapturable("a prompt's graph takes only layers with plain attention")

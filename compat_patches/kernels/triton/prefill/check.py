@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ....formats.bit_fields import ceil_div
 from ...device import GpuInfo
-from ..attention import Prologue, Scores
+from ..attention import Prologue, Rotation, Scores
 from ..attention.table import KVTable, LayerCache
 from ..ops.norm import RmsNorm
 from ..runtime.compiled import CompiledKernel
@@ -28,6 +28,7 @@ def _examples(gpu: GpuInfo) -> Iterator[tuple[CompiledKernel, CompiledKernel]]:
         q, k = (torch.empty(16, heads, width, dtype=dtype, device="meta") for heads in (2, 1))
         scores = Scores(width**-0.5, 2.0, head) if page else Scores(width**-0.5)
         prologue = Prologue((RmsNorm(head, 1e-6, 1.0),) * 2 if page else None, (head, head))
+        prologue = prologue._replace(rotation=Rotation("twice", True, True), norms_values=True) if page else prologue
         appending, attending = constexprs(q, k, k, scores, prologue, page, gpu)
         yield (
             CompiledKernel(append_kernel, [dtype] * 6, appending),
@@ -58,7 +59,8 @@ class _Sample:
         )
         self.table.point_at({0: self.cache}, *self._places)
         self.table.set_lengths(self.lengths, self.counts, blocks[:, 0].tolist())
-        angles = trial.normal(2 * self.tokens, max(c["ROTARY"], 8), dtype=torch.float32)
+        columns = c["ROTARY"] // (2 if c["TABLES"] == "pairs" else 1)
+        angles = trial.normal(2 * self.tokens, columns or 8, dtype=torch.float32)
         self._cos, self._sin = angles.cos().to(trial.dtypes[3]), angles.sin().to(trial.dtypes[4])
         self._gain = trial.normal(c["DK"], dtype=trial.dtypes[5])
 
@@ -67,18 +69,14 @@ class _Sample:
         memory = self._trial.normal(2 * self.tokens, stride + count * width, dtype=self._trial.dtypes[0])
         return memory, memory.as_strided((2, self.tokens, count, width), (self.tokens * stride, stride, width, 1))
 
-    def prepared(self, heads: Tensor) -> Tensor:
+    def prepared(self, heads: Tensor, norm: str, rotates: bool = True) -> Tensor:
         c, x = self._trial.constexprs, heads.double()
-        if c["NORM"]:
-            x = (
-                x
-                / (x.square().mean(-1, keepdim=True) + c["NORM_EPS"]).sqrt()
-                * (self._gain.double() + c["NORM_OFFSET"])
-            )
-        n = c["ROTARY"]
-        cos, sin = (table.view(2, self.tokens, 1, -1)[..., :n] for table in (self._cos, self._sin))
-        turned = x[..., :n] * cos + torch.cat([-x[..., n // 2 : n], x[..., : n // 2]], -1) * sin
-        return torch.cat([turned, x[..., n:]], -1).to(heads.dtype)
+        x = x / (x.square().mean(-1, keepdim=True) + c["NORM_EPS"]).sqrt() if norm else x
+        x = x * (self._gain.double() + c["NORM_OFFSET"]) if norm == "weighted" else x
+        if rotates and c["ROTARY"]:
+            tables = (table.view(2, self.tokens, 1, -1) for table in (self._cos, self._sin))
+            x = Rotation(c["TABLES"], c["READS_PAIRS"], c["WRITES_PAIRS"])(x, *tables)
+        return x.to(heads.dtype)
 
     def paged(self, sequences: Tensor) -> Tensor:
         """[sequences, heads, tokens, width] as blocks, last to first."""
@@ -94,7 +92,8 @@ def _check_append(trial: Trial) -> None:
     c, sample = trial.constexprs, _Sample(trial, past=12)
     (k_memory, k), (v_memory, v) = (sample.heads(c[f"{x}_STRIDE"], c["KV_HEADS"], c[f"D{x}"]) for x in "KV")
     sample.launch(c["KV_HEADS"], k_memory, v_memory)
-    for stored, whole, new in zip(sample.cache[:2], (sample.keys, sample.values), (sample.prepared(k), v)):
+    news = (sample.prepared(k, c["NORM"]), sample.prepared(v, c["V_NORM"], rotates=False))
+    for stored, whole, new in zip(sample.cache[:2], (sample.keys, sample.values), news):
         for sequence, (length, count) in enumerate(zip(sample.lengths, sample.counts)):
             whole[sequence, :, length : length + count] = new[sequence, :count].transpose(0, 1)
         trial.expect(stored, sample.paged(whole))
@@ -108,7 +107,7 @@ def _check_prefill(trial: Trial) -> None:
     (memory, q), sinks = sample.heads(c["Q_STRIDE"], heads, c["DK"]), trial.normal(heads, dtype=trial.dtypes[6])
     out, launched = trial.output(2, sample.tokens, heads, c["DV"], dtype=q.dtype), min(c["GROUP"] + 1, heads)
     sample.launch(launched, memory, out, sinks)
-    queries = sample.prepared(q[:, :, :launched])
+    queries = sample.prepared(q[:, :, :launched], c["NORM"])
     for sequence, (length, count) in enumerate(zip(sample.lengths, sample.counts)):
         age = length + torch.arange(sample.tokens)[:, None] - sample.positions
         visible = (

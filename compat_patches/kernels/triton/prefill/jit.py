@@ -10,40 +10,11 @@ takes BLOCK_M tokens of one head (FlashAttention), and `tokens`, the rows of eac
 import triton
 import triton.language as tl
 
-from ..attention.jit import HEADER, MASKED_SCORE, PER_SEQUENCE, product, scaled, slot_of
-from ..language.tile_ops import address_in_table
+from ..attention.heads import load_heads
+from ..attention.jit import HEADER, MASKED_SCORE, PER_SEQUENCE, scaled, slot_of
+from ..language.tile_ops import address_in_table, product
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-
-
-@triton.jit
-def load_heads(
-    heads: tl.tensor,
-    live: tl.tensor,
-    weight: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    DK: tl.constexpr,
-    BLOCK_DK: tl.constexpr,
-    ROTARY: tl.constexpr,
-    NORM: tl.constexpr,
-    NORM_EPS: tl.constexpr,
-    NORM_OFFSET: tl.constexpr,
-) -> tl.tensor:
-    """Queries or keys from [n, 1] pointers, after their norm and after rotating their first ROTARY elements."""
-    d = tl.arange(0, BLOCK_DK)[None, :]
-    x = tl.load(heads + d, mask=live & (d < DK), other=0.0).to(tl.float32)
-    if NORM:
-        factor = tl.rsqrt(tl.sum(x * x, 1) / DK + NORM_EPS)[:, None]
-        x *= factor * (tl.load(weight + d, mask=d < DK, other=0.0).to(tl.float32) + NORM_OFFSET)
-    if ROTARY > 0:
-        turns, partner = d < ROTARY, (d + ROTARY // 2) % ROTARY
-        y = tl.load(heads + partner, mask=live & turns, other=0.0).to(tl.float32)
-        if NORM:
-            y *= factor * (tl.load(weight + partner).to(tl.float32) + NORM_OFFSET)
-        x *= tl.load(cos + d, mask=turns, other=1.0).to(tl.float32)
-        x += tl.where(d < ROTARY // 2, -y, y) * tl.load(sin + d, mask=turns, other=0.0).to(tl.float32)
-    return x.to(heads.dtype.element_ty)
 
 
 @triton.jit
@@ -86,7 +57,11 @@ def append_kernel(
     KV_HEADS: tl.constexpr,
     DK: tl.constexpr,
     DV: tl.constexpr,
+    V_NORM: tl.constexpr,
     ROTARY: tl.constexpr,
+    TABLES: tl.constexpr,
+    READS_PAIRS: tl.constexpr,
+    WRITES_PAIRS: tl.constexpr,
     NORM: tl.constexpr,
     NORM_EPS: tl.constexpr,
     NORM_OFFSET: tl.constexpr,
@@ -99,21 +74,16 @@ def append_kernel(
     keys, values, blocks, length, count = cache_of(table, entry, sequence, kv_head, KV_HEADS, DK, DV, PAGE)
     token = (tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
     row, live = (sequence * tokens + tl.minimum(token, tokens - 1)).to(tl.int64), token < count
+    cos, sin = cos + row * rotary_stride, sin + row * rotary_stride
     key = load_heads(
-        k + row * K_STRIDE + kv_head * DK,
-        live,
-        weight,
-        cos + row * rotary_stride,
-        sin + row * rotary_stride,
-        DK,
-        BLOCK_DK,
-        ROTARY,
-        NORM,
-        NORM_EPS,
-        NORM_OFFSET,
+        k + row * K_STRIDE + kv_head * DK, live, weight, cos, sin, DK, BLOCK_DK, NORM, NORM_EPS, NORM_OFFSET, ROTARY,
+        TABLES, READS_PAIRS, WRITES_PAIRS,
+    )
+    value = load_heads(
+        v + row * V_STRIDE + kv_head * DV, live, weight, cos, sin, DV, BLOCK_DV, V_NORM, NORM_EPS, NORM_OFFSET, 0,
+        TABLES, READS_PAIRS, WRITES_PAIRS,
     )
     dk, dv = tl.arange(0, BLOCK_DK)[None, :], tl.arange(0, BLOCK_DV)[None, :]
-    value = tl.load(v + row * V_STRIDE + kv_head * DV + dv, mask=live & (dv < DV))
     slot = slot_of(length + token, live, blocks, KV_HEADS, PAGE)
     tl.store(keys + slot * DK + dk, key, mask=live & (dk < DK))
     tl.store(values + slot * DV + dv, value, mask=live & (dv < DV))
@@ -198,6 +168,9 @@ def prefill_kernel(
     SOFTCAP: tl.constexpr,
     SINKS: tl.constexpr,
     ROTARY: tl.constexpr,
+    TABLES: tl.constexpr,
+    READS_PAIRS: tl.constexpr,
+    WRITES_PAIRS: tl.constexpr,
     NORM: tl.constexpr,
     NORM_EPS: tl.constexpr,
     NORM_OFFSET: tl.constexpr,
@@ -218,17 +191,8 @@ def prefill_kernel(
     token = first + tl.arange(0, BLOCK_M)
     row, live = (sequence * tokens + tl.minimum(token, tokens - 1)).to(tl.int64)[:, None], (token < count)[:, None]
     query = load_heads(
-        q + row * Q_STRIDE + head * DK,
-        live,
-        weight,
-        cos + row * rotary_stride,
-        sin + row * rotary_stride,
-        DK,
-        BLOCK_DK,
-        ROTARY,
-        NORM,
-        NORM_EPS,
-        NORM_OFFSET,
+        q + row * Q_STRIDE + head * DK, live, weight, cos + row * rotary_stride, sin + row * rotary_stride, DK,
+        BLOCK_DK, NORM, NORM_EPS, NORM_OFFSET, ROTARY, TABLES, READS_PAIRS, WRITES_PAIRS,
     )
     m_i, l_i = tl.full((BLOCK_M,), MASKED_SCORE, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
     if SINKS:  # a score that has no value

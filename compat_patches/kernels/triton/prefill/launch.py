@@ -23,9 +23,8 @@ def obstacle(k: Tensor, v: Tensor, prologue: Prologue) -> str | None:
     """What these kernels cannot take, though the decoding kernel can."""
     if max(k.shape[2], v.shape[2]) > WIDEST_HEAD:
         return f"its heads are wider than the {WIDEST_HEAD} that a prompt's attention takes"
-    others: Any = zip(prologue[2:], Prologue()[2:])
-    if any(isinstance(own, Tensor) or own != usual for own, usual in others) or None in (prologue.norms or ()):
-        return "a prompt's attention takes only the usual norms and rotation"
+    if prologue.rope_query is not None or (prologue.temperature and prologue.norms):
+        return "a prompt's attention takes no latent cache, and no temperature after a norm"
     return None
 
 
@@ -33,12 +32,14 @@ def attend(q: Tensor, k: Tensor, v: Tensor, table: KVTable, layer: int, scores: 
     """As `attention.attend`."""
     if reason := attention.obstacle(q, k, v, table.layers[layer]) or obstacle(k, v, prologue):
         raise ValueError(f"Cannot attend in layer {layer}: {reason}")
+    if prologue.temperature:
+        q = q * prologue.temperature.factors().to(q.dtype)[:, None, None]
     q, k, v = (
         each if each[0].is_contiguous() and each.data_ptr() % 16 == 0 else readable(each.clone()) for each in (q, k, v)
     )
     (rows, heads, _), (_, kv_heads, dv) = q.shape, v.shape
     cos, sin = map(readable, prologue.rotary) if prologue.rotary else (q, q)
-    q_weight, k_weight = [readable(norm.weight) for norm in prologue.norms] if prologue.norms else (q, q)
+    q_weight, k_weight = (readable(norm.weight) if norm else q for norm in prologue.norms or (None, None))
     sinks = q if scores.sinks is None else readable(scores.sinks)
 
     device, tokens, numbers = device_for(q.device), rows // table.sequences, table.numbers.view(q.dtype)
@@ -51,7 +52,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, table: KVTable, layer: int, scores: 
     ):
         grid = (own_heads, ceil_div(tokens, constants["BLOCK_M"]), table.sequences)
         device.launch(kernel_variant(kernel, tensors, constants), grid, tensors, arguments)
-    return out
+    return out if prologue.gate is None else out.mul_(prologue.gate.sigmoid())
 
 
 def constexprs(
@@ -60,17 +61,18 @@ def constexprs(
     """Of the kernel that appends, and of the one that attends."""
     (_, heads, dk), (_, kv_heads, dv) = q.shape, v.shape
     block_dk, block_dv = max(power_of_two(dk), 16), max(power_of_two(dv), 16)
-    norm = prologue.norms[0] if prologue.norms else None
-    shared = {
-        **{"PAGE": page, "KV_HEADS": kv_heads, "DK": dk, "DV": dv, "BLOCK_DK": block_dk, "BLOCK_DV": block_dv},
-        "ROTARY": prologue.rotary[0].shape[-1] if prologue.rotary else 0,
-        "NORM": norm is not None,
-        "NORM_EPS": norm.eps if norm else 0.0,
-        "NORM_OFFSET": norm.offset if norm else 0.0,
-    }
-    appending = {"K_STRIDE": k.stride(0), "V_STRIDE": v.stride(0), "BLOCK_M": 16, "num_warps": 4}
+    shared = {"PAGE": page, "KV_HEADS": kv_heads, "DK": dk, "DV": dv, "BLOCK_DK": block_dk, "BLOCK_DV": block_dv}
+    shared |= prologue.constexprs()
+    q_norm, k_norm, v_norm = (shared.pop(f"{each}_NORM") for each in "QKV")
+    appending = {"K_STRIDE": k.stride(0), "V_STRIDE": v.stride(0), "NORM": k_norm, "V_NORM": v_norm}
+    appending |= {"BLOCK_M": 16, "num_warps": 4}
     attending: dict[str, Any] = {"Q_STRIDE": q.stride(0), "GROUP": heads // kv_heads, "SINKS": scores.sinks is not None}
-    attending |= {"SCALE": scores.scale, "SOFTCAP": scores.softcap, **_blocks(max(block_dk, block_dv), q, gpu)}
+    attending |= {
+        "NORM": q_norm,
+        "SCALE": scores.scale,
+        "SOFTCAP": scores.softcap,
+        **_blocks(max(block_dk, block_dv), q, gpu),
+    }
     return shared | appending, shared | attending
 
 
