@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os as _os
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["Patch", "Range", "apply", "status", "undo"]
 
 # A wheel has `patches` and `version_matrix` inside this package. A checkout has them beside it.
