@@ -36,18 +36,6 @@ def dot(weights: tl.tensor, inputs: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """a @ b in float32. Inputs of float32 keep all their digits."""
-    if INTERPRETED:  # its bf16 dot is silently wrong
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    if a.dtype == tl.float32:
-        result = tl.dot(a, b, input_precision="ieee")
-    else:
-        result = tl.dot(a, b)
-    return result
-
-
-@triton.jit
 def load_few(pointers: tl.tensor, mask: tl.tensor, THREADS: tl.constexpr) -> tl.tensor:
     """Loads a small [a, b] tile of words, padded with repeats to one word a thread.
 
@@ -109,3 +97,15 @@ def address_in_table(table: tl.tensor, entry: tl.tensor) -> tl.tensor:
     """An entry is a tensor's distance from the table, in units of 16 bytes: so the compiler knows its alignment."""
     distance = tl.load(table.to(tl.pointer_type(tl.int64)) + entry)
     return table + distance * (128 // table.dtype.element_ty.primitive_bitwidth)
+
+
+@triton.jit
+def product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """a @ b in float32. Inputs of float32 keep all their digits."""
+    if INTERPRETED:  # its bf16 dot is silently wrong
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    if a.dtype == tl.float32:
+        result = tl.dot(a, b, input_precision="ieee")
+    else:
+        result = tl.dot(a, b)
+    return result
