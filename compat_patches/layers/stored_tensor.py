@@ -39,7 +39,7 @@ class StoredTensor(_Fields):
     a read                          makes a passing copy in the checkpoint's form
     a write                         changes such a copy, and transforms it back into the cell
     a view, `.data`, `detach()`     is another `StoredTensor` of the same cell
-    `numpy()`, `data_ptr()`, ...    put the cell itself into the checkpoint's form, and lend out its memory
+    `numpy()`, `chunk()`, ...       put the cell itself into the checkpoint's form, and lend out its memory
     """
 
     __slots__ = ()
@@ -70,6 +70,9 @@ class StoredTensor(_Fields):
 
         if function is torch.ops.aten.detach.default:  # as `state_dict()` does to each
             return wrap(self)
+        if function.overloadpacket.__name__.startswith(("split", "unbind")):
+            # The pieces may go to `scatter`, which takes their addresses behind the dispatcher's back.
+            return function(self.lend(), *args, **kwargs)
         empty = torch.empty(self._stored_as[0], dtype=self._stored_as[1], device="meta")
         return tree_map_only(Tensor, wrap, function(self._within(empty), *args, **kwargs))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from types import ModuleType
 
-from compat_patches.editor import Editor, Function
+from compat_patches.editor import Editor
 from compat_patches.record import Unrelated
 
 from .._shared.guards import on_device_of_input
@@ -14,12 +14,6 @@ from .linears import linear_class_name
 def guard_launchers(module: ModuleType, editor: Editor) -> None:
     editor.wrap("awq_gemm_triton", on_device_of_input, ("input", "qweight"))
     editor.wrap("awq_dequantize_triton", on_device_of_input, ("qweight",))
-    if editor.kernels == "upstream":  # otherwise `autoawq.fast-kernel` replaces that kernel, which ignores strides
-        editor.wrap("awq_gemm_triton", _with_contiguous_input, ("input", "qweight"))
-
-
-def _with_contiguous_input(original: Function) -> Function:
-    return lambda input, *args, **kwargs: original(input.contiguous(), *args, **kwargs)
 
 
 def guard_linear(module: ModuleType, editor: Editor) -> None:

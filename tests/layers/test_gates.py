@@ -43,7 +43,7 @@ def experts_of(make, device):
     return experts, (4 * x, chosen, shares)
 
 
-def assert_right(experts, routing, declined=""):
+def assert_right(experts, routing, declined="", with_gradients=True):
     def results(experts, x, chosen, shares):
         x, shares = x.detach().requires_grad_(), shares.detach().requires_grad_()
         out = experts(x, chosen, shares)
@@ -56,7 +56,7 @@ def assert_right(experts, routing, declined=""):
             layer, linear = getattr(expert, name), torch.nn.Linear(1, 1)
             linear.weight.data, linear.bias.data = layer.exact.T, layer.bias.double()
             setattr(expert, name, linear)
-    want = results(dense, x.double(), chosen, shares.double())
+    want = results(dense, x.double(), chosen, shares.double())[: None if with_gradients else 1]
     note("experts", "")
     assert max(map(relative_error, results(experts, *routing), want)) < 6 * TOLERANCE[x.dtype]
     assert latest_note("experts").rpartition("because ")[2] == declined
@@ -75,6 +75,6 @@ def test_a_change_to_the_gate_is_followed(device):
     experts, routing = experts_of(lambda layers: OwnGateExpert(layers, owner._apply_gate, True), device)
     assert_right(experts, routing)
     owner.limit = 0.125
-    assert_right(experts, routing)
+    assert_right(experts, routing, with_gradients=False)  # which jump where rounding crosses the limit
     experts[0].apply_gate = experts[1].apply_gate = lambda both: both[:, ::2]
     assert_right(experts, routing, "the experts' gate is not one of transformers', or was changed")

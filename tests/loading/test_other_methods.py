@@ -41,7 +41,7 @@ def test_codes_whose_scales_are_dropped(writer, tmp_path, capsys):
     checkpoint = make_with(writer, tmp_path, num_hidden_layers=1)
     with pytest.raises(ValueError, match=r"drops these tensors.*down_proj\.(weight_scale|alpha)"):
         checkpoint.load()
-    assert main(["check", str(tmp_path)]) == 1 and "drops these" in capsys.readouterr().out
+    assert main(["check", str(tmp_path)]) == 1 and "drops these" in " ".join(capsys.readouterr().out.split())
 
 
 @skips_unknown_methods

@@ -116,6 +116,16 @@ def test_a_compiled_extension_runs_if_it_is_asked_for_or_ours_cannot(patches, mo
     assert (copy.deepcopy(layer)(x) == 7).all()
 
 
+def test_upstreams_triton_kernel_gets_a_contiguous_input(patches, monkeypatch):
+    patches(COMPAT_PATCHES_KERNELS="upstream")
+    module, given = upstream("awq.modules.linear.gemm"), []
+    monkeypatch.setattr(module, "awq_ext", None)
+    monkeypatch.setattr(module, "TRITON_AVAILABLE", True, raising=False)
+    monkeypatch.setattr(module, "awq_gemm_triton", lambda x, *_, **__: given.append(x) or x.clone())
+    awq_layer(128, 128)[0].to("meta")(torch.empty(3, 4, 128, device="meta").half()[:, -1:])
+    assert given[0].is_contiguous()
+
+
 def test_with_upstreams_kernels_a_layer_is_still_right(patches, device):
     patches(COMPAT_PATCHES_KERNELS="upstream")
     layer, weight = awq_layer(128, 128, device=device)

@@ -72,7 +72,8 @@ class Batches:
 
     def _hidden_states(self, session: Session, given: dict[str, Any]) -> Tensor | None:
         for name in sorted(given.keys() - _OF_THE_BATCH):
-            raise Uncapturable(f"the model is given {name}")
+            if not (name.startswith("output_") and given[name] is False):
+                raise Uncapturable(f"the model is given {name}")
         if "input_ids" not in given or given["position_ids"].shape != given["input_ids"].shape:
             raise Uncapturable("its batch has positions of its own kind")
         tokens, positions, layers = given["input_ids"][0], given["position_ids"][0], _layers_of(given["cache"])
