@@ -112,7 +112,9 @@ def is_private(holder: Any, key: Any) -> bool:
 def handed_over(tensor: Tensor) -> Tensor:
     """The same memory under a storage of its own, for a loader that will have no more use for it."""
     # On the CPU it is the very tensor that the loader has read.
-    own = tensor.new_empty(0).set_(storage_slice(tensor), 0, tensor.shape) if tensor.is_cpu else tensor.data
+    own = tensor.data
+    if tensor.is_cpu:
+        own = tensor.new_empty(0).set_(storage_slice(tensor), 0, tensor.shape)  # type: ignore[call-overload]
     notes_on(own)["loaded"] = True  # though it may be part of a file's map, or of a larger allocation
     return own
 

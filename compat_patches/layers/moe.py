@@ -116,7 +116,8 @@ class ExpertsBinding(Transient):
 
     @functools.cached_property
     def _fastest_gate(self) -> Any:
-        return fused_gate(self._gate, is_gated=len(self._weights[0]) == 3) or self._gate
+        with without_function_modes():  # its trial on the CPU is no part of the call that happens to come first
+            return fused_gate(self._gate, is_gated=len(self._weights[0]) == 3) or self._gate
 
     def _with_gradients(self, run: RunExperts, dtype: torch.dtype) -> RunExperts | str:
         weights = [[weight() for weight in own] for own in self._weights]

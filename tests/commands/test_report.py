@@ -36,7 +36,7 @@ def test_json_without_any_library(bare):
 
 
 def test_the_text_is_the_default_and_says_what_to_do(bare):
-    text = bare("-m", "compat_patches", COMPAT_PATCHES_DISABLE="autoawq.fast-kernel").stdout
+    text = bare("-m", "compat_patches", COMPAT_PATCHES_DISABLE="autoawq.fast-kernel", COLUMNS="120").stdout
     assert "Settings   COMPAT_PATCHES_DISABLE=autoawq.fast-kernel\nInstalled  none of the libraries\n" in text
     assert "pip install torch transformers accelerate\n" in text
     assert "turned off: autoawq.fast-kernel. Unset COMPAT_PATCHES_DISABLE\n" in text

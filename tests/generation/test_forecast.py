@@ -1,6 +1,7 @@
 """What `check` says of a family's `generate` is what a call then does."""
 
 import pytest
+import transformers
 
 from compat_patches.patches.transformers.loading.forecast import obstacle_in_family
 from compat_patches.patches.transformers.loading.inspection import inspect_model
@@ -31,6 +32,8 @@ def test_gpt_oss_from_its_own_files_is_fast(tmp_path):
 
 @pytest.mark.parametrize(("family", "settings"), EAGER.items())
 def test_a_family_that_runs_eagerly(family, settings, tmp_path):
+    if family == "recurrent_gemma" and transformers.__version__ < "4.50":
+        pytest.skip("this release cannot generate with it")
     model = load(tmp_path, family, **settings)
     assert_forecast(model, is_fast=False)
     check_eager(model, "generate ran eagerly", steps=3)

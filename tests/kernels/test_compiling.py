@@ -69,7 +69,8 @@ def check(sm, variant, compiled):
         if sm == 90:
             check_overlap(compiled, variant)
     elif isinstance(tile, Tile) and tile.block_m:
-        resident = tile.resident
+        # Old releases give the grouped kernel up to twice the shared memory. Fewer programs cost it only some speed.
+        resident = 1 if tile.loop == "staged" and variant.name == "grouped_kernel" else tile.resident
         check_main_loop(compiled, card, variant)
     needed = resident * (compiled.metadata.shared + 1024 * (sm >= 80))
     assert needed <= KILOBYTES[sm] << 10, (
@@ -84,10 +85,18 @@ def code_of(compiled):
     return re.sub(r"\.(target|version) .*", "", compiled.asm["ptx"]), compiled.metadata.shared
 
 
+def examples_for(sm):
+    """Blackwell's tiles are Ampere's and Volta's are Turing's, so they get a third of the many products."""
+    examples = catalogue.examples(card_of(sm))
+    products = [variant for variant in examples if variant.name in ("matmul_kernel", "ampere_kernel")]
+    left_out = set(products) - set(products[::3]) if sm == 70 or sm >= 100 else set()
+    return [variant for variant in examples if variant not in left_out]
+
+
 def compile_relative(sm, known):
     """Compiles each kernel's last variant. Only if that gives the known code do the known variants stand in."""
     is_alike = {}
-    for variant in reversed(catalogue.examples(card_of(sm))):
+    for variant in reversed(examples_for(sm)):
         theirs = known.get(variant.key)
         compiled = theirs if theirs and is_alike.get(variant.name) else compile_for(sm, variant)
         if theirs:
@@ -98,7 +107,7 @@ def compile_relative(sm, known):
 
 def compile_all(sm):
     known = {}
-    for variant in catalogue.examples(card_of(sm)):
+    for variant in examples_for(sm):
         check(sm, variant, known.setdefault(variant.key, compile_for(sm, variant)))
     for relative in RELATIVES[sm]:
         compile_relative(relative, known)

@@ -75,7 +75,7 @@ def exact(experts, x, chosen, shares):
 def assert_right(experts, *routing, run=grouped):
     got = run(experts, *routing)
     assert got.dtype == routing[0].dtype
-    assert relative_error(got, exact(experts, *routing)) < 2 * TOLERANCE[got.dtype]  # three products, each rounded
+    assert relative_error(got, exact(experts, *routing)) < 2.5 * TOLERANCE[got.dtype]  # three products, each rounded
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -113,8 +113,10 @@ class PackedQuantizer(BaseQuantizer):
         if not self._options.get("offload_buffers", True):  # so accelerate will leave them where they are
             ours, renamed = [*ours, *((layer, Place(torch.device("cpu"), False)) for layer in renamed)], []
         self._to_lend = [(layer, checkpoint) for layer in renamed]
+        planned = dict(model.named_parameters()) if self._options.get("ignore_mismatched_sizes") else {}
         with release.leaving_out([*(layer for layer, _ in ours), *renamed], checkpoint, call):
             returned = load(*call.args, **call.kwargs)
+        release.restore_sizes(model, planned, returned)
         outcome = release.read_outcome(returned)
         for batch in _with_values(ours, checkpoint):
             fill(fill_shares(model, batch, outcome.missing))

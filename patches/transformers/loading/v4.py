@@ -32,6 +32,10 @@ def read_outcome(returned: tuple[Any, ...]) -> LoadOutcome:
     return LoadOutcome([name for name in missing if name not in on_disk], unexpected, on_disk)
 
 
+def restore_sizes(model: Any, planned: Mapping[str, Tensor], returned: Any) -> None:
+    """transformers 4 compares the shapes itself."""
+
+
 def device_map_of(call: inspect.BoundArguments) -> Any:
     return call.arguments["device_map"]
 

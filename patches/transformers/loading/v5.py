@@ -31,6 +31,16 @@ def read_outcome(returned: Any) -> LoadOutcome:
     return LoadOutcome(info.missing_keys, info.unexpected_keys, on_disk or {})
 
 
+def restore_sizes(model: Any, planned: Mapping[str, Tensor], returned: Any) -> None:
+    """With a quantizer, some releases take a tensor of any shape, so a head that the caller resized would not be."""
+    info = returned[0] if isinstance(returned, tuple) else returned
+    for name, loaded in list(model.named_parameters()):
+        if name in planned and loaded.shape != planned[name].shape:
+            path, _, own_name = name.rpartition(".")
+            setattr(model.get_submodule(path), own_name, planned[name])
+            info.mismatched_keys.add((name, loaded.shape, planned[name].shape))
+
+
 def device_map_of(call: inspect.BoundArguments) -> Any:
     return call.arguments["load_config"].device_map
 
