@@ -183,7 +183,9 @@ class Session:
         return False
 
     def _is_current(self, step: Step) -> bool:
-        state, checks_its_experts = step.state, self._follows_prefill or isinstance(step, DirectStep)
+        # An eager prefill has checked the experts, but the caller's code may have run since.
+        state, is_as_prefilled = step.state, self._follows_prefill and not self._checks_each_step
+        checks_its_experts = is_as_prefilled or isinstance(step, DirectStep)
         if step not in self._checked and state.is_current() and (checks_its_experts or state.are_experts_current()):
             self._checked.add(step)
         return step in self._checked and state.is_alive()

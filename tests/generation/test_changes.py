@@ -14,7 +14,9 @@ from .runs import (
     assert_same_logits,
     check_eager,
     check_fast,
+    counting_replays,
     eager_run,
+    eagerly,
     generate,
     last_fusion,
     load,
@@ -63,6 +65,26 @@ def test_a_changed_expert_is_followed(tmp_path):
         if ".experts." in name and hasattr(layer, "scales"):
             layer.scales = layer.scales * 2
     check_fast(model, steps=2)
+
+
+def test_an_expert_that_a_callback_changes_is_followed_at_the_next_step(tmp_path):
+    model = load(tmp_path, "mixtral", num_hidden_layers=1)
+    experts = [layer for name, layer in model.named_modules() if ".experts." in name]
+    layers = {layer: layer.scales for layer in experts if hasattr(layer, "scales")}
+
+    def change(text, scores):
+        if text.shape[1] == PROMPT.shape[1] + 1:
+            for layer, still_alive in layers.items():
+                layer.scales = still_alive * 4
+        return scores.index_fill(1, torch.tensor([7], device=scores.device), torch.inf)
+
+    with counting_replays() as replays:
+        out = generate(model, steps=4, logits_processor=[change])
+    assert 0 < len(replays) < 3, "the step after the change must not be the old graph's"
+    for layer, scales in layers.items():
+        layer.scales = scales
+    with eagerly():
+        assert_same_logits(out, generate(model, steps=4, logits_processor=[change]))
 
 
 def test_a_hook_sees_every_step(model):
