@@ -1,5 +1,7 @@
 """Models whose files or code differ from the usual, though nothing is wrong with them."""
 
+import importlib
+
 import pytest
 import torch
 import transformers
@@ -119,7 +121,7 @@ def test_a_bias_that_its_parent_initialises_keeps_its_values(tmp_path):
         def initialise(self, module):
             transformers.Qwen2PreTrainedModel._init_weights(self, module)
             if hasattr(module, "computed"):
-                transformers.initialization.ones_(module.v_proj.bias)
+                importlib.import_module("transformers.initialization").ones_(module.v_proj.bias)
 
     checkpoint = make_with(auto_round(), tmp_path, "qwen2", num_hidden_layers=1)
     checkpoint.check(Model.from_pretrained(tmp_path, device_map=DEVICE))

@@ -42,7 +42,8 @@ def _examples(gpu: GpuInfo) -> Iterator[CompiledKernel]:
     for dtype in half_dtypes(gpu):
         yield from variants(dtype, WIDEST_HEAD, WIDEST_HEAD, Scores(WIDEST_HEAD**-0.5, 2.0, wide), every_option)
     latent = Prologue((None, norm), (narrow, narrow), Rotation("twice", True), rope_query=narrow)
-    yield from variants(half_dtypes(gpu)[-1], WIDEST_HEAD, 64, Scores(1 / 16), latent)
+    if gpu.capability != (7, 5):  # it does not fit a T4's shared memory, so such a model runs eagerly there
+        yield from variants(half_dtypes(gpu)[-1], WIDEST_HEAD, 64, Scores(1 / 16), latent)
 
 
 @register(attention_kernel, _examples)
