@@ -69,8 +69,7 @@ def check(sm, variant, compiled):
         if sm == 90:
             check_overlap(compiled, variant)
     elif isinstance(tile, Tile) and tile.block_m:
-        # Old releases give the grouped kernel up to twice the shared memory. Fewer programs cost it only some speed.
-        resident = 1 if tile.loop == "staged" and variant.name == "grouped_kernel" else tile.resident
+        resident = tile.resident
         check_main_loop(compiled, card, variant)
     needed = resident * (compiled.metadata.shared + 1024 * (sm >= 80))
     assert needed <= KILOBYTES[sm] << 10, (

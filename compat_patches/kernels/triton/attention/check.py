@@ -16,7 +16,7 @@ from ..runtime.options import half_dtypes
 from ..runtime.registry import register
 from ..runtime.trial import Trial
 from .jit import attention_kernel
-from .launch import WIDEST_HEAD, attention_constexprs, jobs, scratch_floats
+from .launch import WIDEST_HEAD, attention_constexprs, has_latent_attention, jobs, scratch_floats
 from .options import Prologue, Rotation, Scores, Temperature
 from .table import KVTable, LayerCache
 
@@ -42,7 +42,7 @@ def _examples(gpu: GpuInfo) -> Iterator[CompiledKernel]:
     for dtype in half_dtypes(gpu):
         yield from variants(dtype, WIDEST_HEAD, WIDEST_HEAD, Scores(WIDEST_HEAD**-0.5, 2.0, wide), every_option)
     latent = Prologue((None, norm), (narrow, narrow), Rotation("twice", True), rope_query=narrow)
-    if gpu.capability != (7, 5):  # it does not fit a T4's shared memory, so such a model runs eagerly there
+    if has_latent_attention(gpu):
         yield from variants(half_dtypes(gpu)[-1], WIDEST_HEAD, 64, Scores(1 / 16), latent)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ....formats.bit_fields import ceil_div
 from ...device import GpuInfo
+from ...interface import Unavailable
 from ..runtime.launcher import device_for, kernel_variant
 from ..runtime.memory import readable
 from ..runtime.options import launch_options, power_of_two
@@ -34,6 +35,11 @@ def obstacle(q: Tensor, k: Tensor, v: Tensor, spec: LayerSpec) -> str | None:
     return None
 
 
+def has_latent_attention(gpu: GpuInfo) -> bool:
+    """It does not fit a T4's shared memory, and Triton 3.1 aborts on it for a V100."""
+    return gpu.capability >= (8, 0) or gpu.interpreted
+
+
 def attend(q: Tensor, k: Tensor, v: Tensor, table: KVTable, layer: int, scores: Scores, prologue: Prologue) -> Tensor:
     """Takes [sequences * tokens, heads, width] tensors, appends k and v to the layer's cache, and returns one such."""
     if reason := obstacle(q, k, v, table.layers[layer]):  # the kernel would address memory that is not the cache's
@@ -48,6 +54,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, table: KVTable, layer: int, scores: 
     extras = (cos, sin, *weights, q if scores.sinks is None else readable(scores.sinks), side, positions)
 
     device, tokens = device_for(q.device), rows // table.sequences
+    if prologue.rope_query is not None and not has_latent_attention(device.gpu):
+        raise Unavailable("the kernel for latent attention needs Ampere or later")
     constants = attention_constexprs(q, k, v, side, scores, prologue, tokens, table.page, device.gpu)
     blocks = ceil_div(heads // kv_heads, constants["BLOCK_H"])
     splits = min(ceil_div(2 * device.gpu.multiprocessors, rows * kv_heads * blocks), _MAX_SPLITS)

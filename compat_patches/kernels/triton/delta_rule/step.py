@@ -128,7 +128,8 @@ def delta_step_kernel(
         store_window(window, qk_window, qk_channel, element < DK, TAPS)
         tl.store(scratch.to(tl.pointer_type(tl.int64)) + tl.program_id(0), 0)
         if COUNTS:
-            tl.atomic_add(count, 1, mask=tl.program_id(0) == 0)
+            if tl.program_id(0) == 0:  # Triton 3.1's interpreter ignores an atomic's mask
+                tl.atomic_add(count, 1)
 
 
 class Heads(NamedTuple):

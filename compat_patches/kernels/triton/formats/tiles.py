@@ -28,10 +28,14 @@ DEQUANTIZE_TILE = Tile(block_m=0, block_n=128, block_k=64, warps=4, stages=1)
 GEMV_TILE = Tile(1, 128, 256, warps=4, stages=1, resident=7, shortest=256, unpacking=23, loop="gemv")
 
 
-def staged_tiles(run: int) -> tuple[Tile, ...]:
-    """`run` is how many neighbouring inputs always share a group."""
-    sixteen = Tile(16, 128, run, 4, 1, resident=3, shortest=512, loop="staged")
-    return sixteen, sixteen._replace(block_m=32, resident=2)
+def staged_tiles(run: int, gpu: GpuInfo) -> tuple[Tile, ...]:
+    """`run` is how many neighbouring inputs always share a group. Shared memory holds a step's weights and inputs."""
+
+    def tile(block_m: int, most: int) -> Tile:
+        resident = next(count for count in range(most, 0, -1) if gpu.shared_bytes(count) >= (128 + block_m) * run * 2)
+        return Tile(block_m, 128, run, 4, 1, resident=resident, shortest=512, loop="staged")
+
+    return tile(16, most=3), tile(32, most=2)
 
 
 def small_group_tiles(act_order: bool, gpu: GpuInfo) -> tuple[Tile, ...]:

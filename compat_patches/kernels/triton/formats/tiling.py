@@ -190,9 +190,11 @@ class Tiling(ABC):
         if gpu.unpacks_in_registers:
             return (*(self.gemv_tiles() if self.act_order else ()), *self.register_tiles(gpu))
         if self.staged is not None and self.layout.bits == 4 and self.longest_run() >= 32:
-            return *self.gemv_tiles(), *staged_tiles(self.longest_run())
+            return *self.gemv_tiles(), *staged_tiles(self.longest_run(), gpu)
+        needed = 49 << 10 if self.is_slow_to_unpack() and gpu.capability >= (8, 0) else 17 << 10
+        resident = next(count for count in (4, 3, 2, 1) if gpu.shared_bytes(count) >= needed)
         # Triton 3.1 cannot prefetch a load whose address comes from another.
-        return *self.gemv_tiles(), Tile(16, 128, 64, warps=4, stages=1 if self.act_order else 2, resident=4)
+        return *self.gemv_tiles(), Tile(16, 128, 64, warps=4, stages=1 if self.act_order else 2, resident=resident)
 
     def gemv_tiles(self) -> tuple[Tile, ...]:
         return (GEMV_TILE,) if self.gemv is not None and self.longest_run() >= 32 else ()
