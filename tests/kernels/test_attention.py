@@ -108,6 +108,8 @@ def test_it_appends_the_tokens_and_attends_over_the_cache(case, device):
     scores = Scores(dk**-0.5, case.get("softcap", 0.0), noise(heads) if "sinks" in case else None)
     norms = tuple(RmsNorm(noise(dk) / 4, 1e-5, 1.0) for _ in "qk") if "norms" in case else None
     angles = torch.rand(rows, case["rotary"] // 2, device=device) * 6 if "rotary" in case else None
+    if "latent" in case and torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("latent attention needs Ampere")
     rotation, is_latent, side = case.get("rotation", Rotation()), "latent" in case, noise(rows, 2 * heads, dv)[:, ::2]
     prologue = Prologue(
         norms and (None if is_latent else norms[0], norms[1]),
