@@ -54,6 +54,10 @@ class GpuInfo(NamedTuple):
         kilobytes = {(7, 0): 96, (7, 5): 64, (8, 0): 164, (8, 7): 164}.get(self.capability, 228 if is_roomy else 100)
         return (kilobytes << 10) // programs - (1024 if self.capability >= (8, 0) else 0)  # CUDA keeps that for itself
 
+    def resident(self, shared_bytes: int, most: int) -> int:
+        """How many programs that take so much shared memory fit on one multiprocessor."""
+        return next(count for count in range(most, 0, -1) if self.shared_bytes(count) >= shared_bytes)
+
 
 @functools.cache
 def triton_release() -> tuple[int, int] | None:

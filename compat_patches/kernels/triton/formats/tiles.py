@@ -32,7 +32,7 @@ def staged_tiles(run: int, gpu: GpuInfo) -> tuple[Tile, ...]:
     """`run` is how many neighbouring inputs always share a group. Shared memory holds a step's weights and inputs."""
 
     def tile(block_m: int, most: int) -> Tile:
-        resident = next(count for count in range(most, 0, -1) if gpu.shared_bytes(count) >= (128 + block_m) * run * 2)
+        resident = gpu.resident((128 + block_m) * run * 2, most)
         return Tile(block_m, 128, run, 4, 1, resident=resident, shortest=512, loop="staged")
 
     return tile(16, most=3), tile(32, most=2)
@@ -40,7 +40,7 @@ def staged_tiles(run: int, gpu: GpuInfo) -> tuple[Tile, ...]:
 
 def small_group_tiles(act_order: bool, gpu: GpuInfo) -> tuple[Tile, ...]:
     """For groups of fewer than 16 inputs. The scales outweigh the codes, so a step is short."""
-    resident = next(count for count in (4, 3, 2) if gpu.shared_bytes(count) >= 41 << 10)
+    resident = gpu.resident(41 << 10, most=4)
     return tuple(
         Tile(block_m, 64, 64, 2, 5 if act_order else 3, adjacent=4, resident=resident, shortest=shortest)
         for block_m, shortest in ((8, 512), (16, 1024), (32, 1024))

@@ -192,7 +192,7 @@ class Tiling(ABC):
         if self.staged is not None and self.layout.bits == 4 and self.longest_run() >= 32:
             return *self.gemv_tiles(), *staged_tiles(self.longest_run(), gpu)
         needed = 49 << 10 if self.is_slow_to_unpack() and gpu.capability >= (8, 0) else 17 << 10
-        resident = next(count for count in (4, 3, 2, 1) if gpu.shared_bytes(count) >= needed)
+        resident = gpu.resident(needed, most=4)
         # Triton 3.1 cannot prefetch a load whose address comes from another.
         return *self.gemv_tiles(), Tile(16, 128, 64, warps=4, stages=1 if self.act_order else 2, resident=resident)
 
