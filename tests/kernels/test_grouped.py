@@ -75,7 +75,8 @@ def exact(experts, x, chosen, shares):
 def assert_right(experts, *routing, run=grouped):
     got = run(experts, *routing)
     assert got.dtype == routing[0].dtype
-    assert relative_error(got, exact(experts, *routing)) < 2.5 * TOLERANCE[got.dtype]  # three products, each rounded
+    slack = 2.5 if got.is_cpu and got.dtype is torch.bfloat16 else 2  # the interpreter truncates to bfloat16
+    assert relative_error(got, exact(experts, *routing)) < slack * TOLERANCE[got.dtype]  # three products, each rounded
 
 
 @pytest.mark.parametrize("kind", KINDS)
