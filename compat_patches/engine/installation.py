@@ -6,7 +6,18 @@ import importlib
 from collections.abc import Callable
 from types import ModuleType
 
-from ..record import APPLIED, DISABLED, FAILED, NOT_NEEDED, UNRECOGNISED, WAITING, Declined, Patch, Status
+from ..record import (
+    APPLIED,
+    DISABLED,
+    FAILED,
+    NOT_INSTALLED,
+    NOT_NEEDED,
+    UNRECOGNISED,
+    WAITING,
+    Declined,
+    Patch,
+    Status,
+)
 from .messages import log, warn_once
 from .patterns import matches
 from .settings import Settings
@@ -61,10 +72,15 @@ class Installation:
             self.edits.pop().revert()
 
     def status(self, remarks: bool = True) -> Status:
+        from .versions import is_absent
+
         if self._failure:
             return Status(self.patch.id, FAILED, self._failure)
         try:
             state, reason = self._verdict()
+            # The range may be another library's, as for a fault of transformers in loading bitsandbytes' models.
+            if state in (None, NOT_NEEDED) and is_absent(library := self.patch.id.partition(".")[0]):
+                state, reason = NOT_INSTALLED, f"{library} is not installed"
         except Exception as error:
             state, reason = FAILED, f"{type(error).__name__} while reading its version range: {error}"
         if state is not None:

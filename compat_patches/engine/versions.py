@@ -78,6 +78,11 @@ def verdict_for(patch_id: str, forced: bool = False) -> Verdict:
     return judge(affected, installed_version(affected.package), forced)
 
 
+def is_absent(library: str) -> bool:
+    """False for a name that is no package which we know, such as a checkout's."""
+    return library in PACKAGES and installed_version(library) is None
+
+
 def judge(affected: Range, version: str | None, forced: bool) -> Verdict:
     """A development build may or may not have a release's changes, so at either edge it gets the patch."""
     if version is None:

@@ -2,6 +2,7 @@ from importlib import import_module, reload
 
 import pytest
 
+from compat_patches.engine import versions
 from compat_patches.record import NotNeeded, Unrecognised, Unrelated
 
 from .conftest import CORE, adding, wrapping
@@ -103,6 +104,15 @@ def test_a_patch_is_not_applied_until_its_own_library_is_patched(world):
     assert (import_module("toy_loader").run(1), world.status().state) == ([1, "patched"], "waiting")
     import_module("toy.extra")
     assert world.status().state == "applied"
+
+
+@pytest.mark.parametrize("since", ["1.0", "2.0"])
+def test_a_patch_for_an_absent_library_says_so_though_its_range_is_anothers(world, monkeypatch, since):
+    monkeypatch.setitem(versions.PACKAGES, "toy-absent", ("toy_absent",))
+    world.declare({"toy.core": wrapping("run")}, id="toy-absent.fix", since=since)
+    world.apply()
+    import_module("toy.core")
+    assert world.status("toy-absent.fix")[1:] == ("not installed", "toy-absent is not installed")
 
 
 @pytest.mark.parametrize(("remark", "text"), [(lambda: "it is fast", "it is fast"), (lambda: 1 / 0, "ZeroDivision")])
