@@ -1,14 +1,18 @@
 """What `check` says of a family's `generate` is what a call then does."""
 
+import re
+
 import pytest
 import transformers
 
-from compat_patches.patches.transformers.loading.forecast import obstacle_in_family
+from compat_patches.patches.transformers.loading.forecast import SEEN_TO_RUN_EAGERLY, obstacle_in_family
 from compat_patches.patches.transformers.loading.inspection import inspect_model
 from tests.conftest import GPUS
 from tests.loading.test_stacks import CASES, make_stacked
 
+from .any_family import packed_model
 from .runs import STEPS, check_eager, check_fast, load
+from .sweep import PAGE
 
 EAGER = {
     "mamba": {},
@@ -37,3 +41,20 @@ def test_a_family_that_runs_eagerly(family, settings, tmp_path):
     model = load(tmp_path, family, **settings)
     assert_forecast(model, is_fast=False)
     check_eager(model, "generate ran eagerly", steps=3)
+
+
+def swept_as_eager():
+    rows = re.findall(r"^\| Eager: .* \| (.*) \|$", PAGE.read_text(encoding="utf-8"), re.MULTILINE)
+    return re.findall("`(.+?)`", " ".join(rows))
+
+
+def test_the_forecast_lists_only_families_that_the_sweep_saw_run_eagerly():
+    assert set().union(*SEEN_TO_RUN_EAGERLY.values()) - {*swept_as_eager()} == set()
+
+
+@pytest.mark.slow
+def test_the_forecast_knows_each_family_that_the_sweep_saw_run_eagerly():
+    if f"On transformers {transformers.__version__}." not in PAGE.read_text(encoding="utf-8"):
+        pytest.skip("the sweep ran on another release")
+    unlisted = set(swept_as_eager()).difference(*SEEN_TO_RUN_EAGERLY.values())
+    assert unlisted and [family for family in unlisted if obstacle_in_family(packed_model(family)) is None] == []

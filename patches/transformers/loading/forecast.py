@@ -30,14 +30,15 @@ from compat_patches.record import APPLIED, WAITING
 from ..generation.frontend import TransformersFrontend
 
 FAST = "fast: its steps are replayed as a CUDA graph, if the first capture agrees with the eager model"
-# What only a running step shows, by `model_type`.
-_SEEN_TO_RUN_EAGERLY = {
+# What only a running step shows, by `model_type`. A test holds it to the sweep's table in docs/families.md.
+SEEN_TO_RUN_EAGERLY = {
     "its KV cache is compressed": names(
         "axk2 deepseek_v32 deepseek_v4 glm_moe_dsa hy_v4 mistral_large4 qwen4 qwen4_moe qwen4_moe_text qwen4_text"
     ),
     "its step reads a value on the host": names("big_bird git jetmoe megatron-bert rembert xglm"),
     "it keeps state outside an ordinary KV cache": names("dory minimax recurrent_gemma unlimited_ocr"),
     "its attention is of a kind of its own": names("diffllama doge gpt_neox_japanese hrm_text inkling_text"),
+    "it decodes in a way of its own": names("kosmos-2 kosmos-2.5 openai-gpt"),
 }
 _DEPENDS_ON_THE_RELEASE = names("falcon gptj opt")
 
@@ -110,7 +111,7 @@ def obstacle_in_family(model: Any) -> str | None:
         return "its config turns the KV cache off"
     if "position_ids" not in inspect.signature(model.forward).parameters:
         return "the model is given no position_ids"
-    for reason, families in _SEEN_TO_RUN_EAGERLY.items():
+    for reason, families in SEEN_TO_RUN_EAGERLY.items():
         if not families.isdisjoint([config.model_type, model.config.model_type]):
             return reason
     modules = dict(modules_outside_experts(model))
