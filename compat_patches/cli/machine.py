@@ -67,7 +67,7 @@ def speed(statuses: list[Status]) -> list[str]:
         slow = f"dequantized at every call, because {back_end.obstacle}"
         if not back_end.has_int4_operator:
             return [f"slow: weights are {slow}"]
-        fast = "fast: our loader's int4 layers decode faster than dense float32 here"
+        fast = "fast: our loader's 4-bit layers keep up with dense ones here in bfloat16, but not in other dtypes"
         return [fast, f"slow: other weights are {slow}"]
     on = [gain for patch_id, gain in _GAINS.items() if by_id[patch_id].state == APPLIED]
     off = {gain: by_id[patch_id] for patch_id, gain in _GAINS.items() if gain not in on}

@@ -19,7 +19,7 @@ def test_the_cpu_is_called_fast_only_where_the_int4_operator_runs(has_operator, 
     monkeypatch.setattr(kernels.cpu, "has_operator", lambda: has_operator)
     monkeypatch.setattr(kernels.status, "gpu_info", lambda device: "there is no GPU")
     monkeypatch.setattr(active, "kernels", preference)
-    assert any("faster than dense" in line for line in machine.speed([])) == is_fast
+    assert any(line.startswith("fast") for line in machine.speed([])) == is_fast
 
 
 @pytest.mark.parametrize(
