@@ -1,4 +1,4 @@
-"""Makes AWQ, GPTQ and HQQ models work, and work fast. Importing this package arms every patch."""
+"""Makes quantized language models work, and work fast. Importing this package arms every patch."""
 
 from __future__ import annotations
 
