@@ -73,7 +73,7 @@ def check_logits(got: Tensor, want: Tensor, counts: Sequence[int], dtype: torch.
         own, expected = own[:count].float(), expected[:count].float()
         difference = torch.where(own == expected, 0, own - expected)  # a model may rule tokens out with -inf
         expected = expected.nan_to_num(neginf=0)
-        errors += [difference.norm(order, -1) / expected.norm(order, -1) for order in (2, torch.inf)]
+        errors += [difference.norm(order, -1) / expected.norm(order, -1).clamp(min=1e-30) for order in (2, torch.inf)]
     if not (error := float(torch.cat(errors).max())) <= _TOLERANCE[dtype]:
         raise LogitsMismatch(
             f"the logits of its captured step were {error:.1%} off the eager model's, "

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from compat_patches.patches.transformers.generation import cache_adapter
+from compat_patches.decoding.step import Step
+from compat_patches.patches.transformers.generation import cache_adapter, lookup
 from tests.conftest import GPUS
 from tests.patches.libraries import upstream
 
@@ -105,6 +106,21 @@ class TestDrafts:
         monkeypatch.setattr(cache_adapter, "_with_room", lambda *args: copies.append(1) or with_room(*args))
         replays = check_assisted(load(tmp_path, family, **settings), prompt_lookup_num_tokens=3)
         assert len(replays) < 2 * STEPS and len(copies) == 2 * 4  # in and out, for the keys and values of two layers
+
+    def test_drafts_are_held_back_while_they_would_be_rejected(self, tmp_path, monkeypatch):
+        """With a head of zeros the model writes token 0. Twice that is followed by a 7 in the first prompt."""
+        model, widths, launch = load(tmp_path, num_hidden_layers=1), [], Step.launch
+        model.lm_head.weight.data.zero_()
+        model.get_input_embeddings().weight.data[0].normal_()
+        monkeypatch.setattr(lookup, "PATIENCE", 3)
+        monkeypatch.setattr(Step, "launch", lambda *args: widths.append(args[1].tokens.shape[1]) or launch(*args))
+        for prompt, expected in (([0, 0, 7, 8], [4, 3, 3, 3, 3, 1, 1]), ([5, 6, 7, 8], [4, 1, 1, 1, 3, 1])):
+            prompt, options = PROMPT.new_tensor([prompt]), {"min_new_tokens": 0, "prompt_lookup_num_tokens": 2}
+            widths.clear()
+            out = generate(model, prompt, 8, **options)
+            assert widths == expected and out.sequences[0, 4:].tolist() == [0] * 8
+            caches = [each.get("cache") or each.past_key_values for each in (out, eager_run(model, out, prompt))]
+            assert_close(*(cache.layers[0].keys[:, 0] for cache in caches))
 
     @pytest.mark.gpu
     def test_an_assistant_with_a_users_callback(self, tmp_path):

@@ -1,29 +1,74 @@
-"""Prompt lookup and assistants. Their loop makes plain calls of the model, and crops the cache after each.
-
-Those calls reach the decoder's graphs like any other. This tells them that they are one loop of known code, so the
-model is checked once, and a cropped cache is written to where it is.
-"""
+"""Prompt lookup and assistants. Their loop verifies several tokens in a step, and crops the cache after each."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from ..._shared.scoped import setting
-from .call import has_callbacks, outlook_of
-from .forward import Loop, known_loop
-from .inputs import CACHE_NAMES
+from torch import Tensor
+from transformers import DynamicCache
+
+from compat_patches.graphs.guard import Uncapturable
+
+from ..._shared.scoped import substituted
+from . import inputs
+from .call import GenerateCall
+from .lookup import Lookup
+
+_KEPT_LOGITS = ("logits_to_keep", "num_logits_to_keep")
 
 
-class AssistedCall(ExitStack):
-    def __init__(self, model: Any, runner: object, loop_arguments: Mapping[str, Any]) -> None:
-        super().__init__()
-        cache = next((each for each in map(loop_arguments["model_kwargs"].get, CACHE_NAMES) if each is not None), None)
-        if cache is not None and not has_callbacks(model, loop_arguments):
-            loop = Loop(cache, outlook_of(loop_arguments)._replace(at_least=1))  # most steps may take several tokens
-            self.callback(loop.close)
-            self.enter_context(setting(known_loop, loop))
+class AssistedCall(GenerateCall):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._awaits_prefill, self._restoring, self._lookup = True, ExitStack(), Lookup(self._arguments)
+        self._outlook = self._outlook._replace(at_least=1)  # most steps may take several tokens
+
+    def __exit__(self, *failure: object) -> None:
+        with self._restoring:
+            self._follow_crop()
+            super().__exit__()
 
     def loop_arguments(self) -> dict[str, Any]:
-        return {}
+        cache = next(
+            (each for each in map(self._arguments["model_kwargs"].get, inputs.CACHE_NAMES) if each is not None), None
+        )
+        if type(cache) is not DynamicCache:
+            return {}
+        if not self._has_callbacks:  # the loop passes a number on the GPU, for which each layer would wait thrice
+            self._restoring.enter_context(substituted(cache, crop=lambda count: DynamicCache.crop(cache, int(count))))
+            self._lookup.take_over(self._arguments.get("candidate_generator"), self._takes_a_draft)
+        if self._is_fused:
+            self._start_guessing()
+        return {"self": self}
+
+    def _get_candidate_generator(self, *args: Any, **kwargs: Any) -> Any:
+        """transformers 4.46 passes the loop one that is ready."""
+        drafter = self._model._get_candidate_generator(*args, **kwargs)
+        if not self._has_callbacks:
+            self._lookup.take_over(drafter, self._takes_a_draft)
+        return drafter
+
+    def _takes_a_draft(self, text: Tensor) -> bool:
+        if self._lookup.is_resting:
+            self._follow_crop()
+            self._run_ahead(text)
+        return not self._lookup.is_resting and self._guess is None
+
+    def _is_a_step(self, given: dict[str, Any]) -> bool:
+        return isinstance(tokens := given.get("input_ids"), Tensor) and tokens.dim() == 2
+
+    def _replay(self, given: dict[str, Any]) -> Tensor | None:
+        """The loop takes the logits that it wants from the end, so one graph may give all."""
+        self._follow_crop()
+        logits = super()._replay({name: value for name, value in given.items() if name not in _KEPT_LOGITS})
+        if self._session.refusal:  # the decoder alone may still get a graph
+            raise Uncapturable(self._session.refusal)
+        if logits is not None and self._lookup.is_resting:
+            self._guess_ahead(logits[:, -1])
+        return logits
+
+    def _follow_crop(self) -> None:
+        cache = self._cache
+        if cache is not None and not self._has_callbacks and not cache.is_attached(cache.cache):
+            cache.follow_crop()

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor
-from transformers import StoppingCriteriaList
+from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from compat_patches.decoding.batch import Batch
 from compat_patches.decoding.payoff import Outlook
@@ -22,6 +22,7 @@ from . import context, inputs
 from .cache_adapter import AttachedCache
 from .forward import Loop, known_loop
 from .frontend import PACKAGES, TransformersFrontend
+from .guesses import TokenGuesser, with_a_watcher
 from .sampling import without_a_sort
 
 _BETWEEN_STEPS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_has_unfinished_sequences")
@@ -31,13 +32,13 @@ _ENDING_AT_A_KNOWN_LENGTH = ("MaxLengthCriteria", "EosTokenCriteria")
 class _WatchedCriteria(StoppingCriteriaList):
     """The loop asks its stopping criteria as soon as it has chosen a token, and then waits for their answer."""
 
-    def __init__(self, criteria: Any, on_new_token: Callable[[Tensor], None]) -> None:
+    def __init__(self, criteria: Any, on_new_token: Callable[[Tensor, Tensor], None]) -> None:
         super().__init__(criteria)
         self._criteria, self._on_new_token = criteria, on_new_token
 
     def __call__(self, text: Any, *args: Any, **kwargs: Any) -> Any:
         verdict = self._criteria(text, *args, **kwargs)
-        self._on_new_token(text)
+        self._on_new_token(text, verdict)
         return verdict
 
 
@@ -58,6 +59,7 @@ class GenerateCall:
         self._is_fused = runner.options.fuse
         self._may_run_ahead = not _is_foreign_after_criteria(model, loop_arguments)
         self._has_callbacks = has_callbacks(model, loop_arguments)
+        self._guesser: TokenGuesser | None = None
         self._session = runner.session(model, self._has_callbacks, follows_prefill=True)
 
     def __getattr__(self, name: str) -> Any:
@@ -84,11 +86,11 @@ class GenerateCall:
     def loop_arguments(self) -> dict[str, Any]:
         """Those that the loop is to get in place of the caller's."""
         processors, criteria = self._arguments["logits_processor"], self._arguments["stopping_criteria"]
-        return {
-            "self": self,
-            "logits_processor": without_a_sort(processors) if self._is_fused else processors,
-            "stopping_criteria": _WatchedCriteria(criteria, self._run_ahead),
-        }
+        if self._is_fused and type(processors) is LogitsProcessorList:
+            self._start_guessing()
+            processors = with_a_watcher(without_a_sort(processors), self._guess_ahead)
+        criteria = _WatchedCriteria(criteria, self._after_criteria)
+        return {"self": self, "logits_processor": processors, "stopping_criteria": criteria}
 
     def __call__(self, **given: Any) -> Any:
         logits = None
@@ -130,13 +132,17 @@ class GenerateCall:
     def _attach(self, cache: Any, argument: str) -> AttachedCache:
         return AttachedCache(cache, argument, self._model.config)
 
+    def _is_a_step(self, given: dict[str, Any]) -> bool:
+        """Phi-3 reads its whole text again when it outgrows its short context."""
+        return inputs.is_one_token(given)
+
     def _replay(self, given: dict[str, Any]) -> Tensor | None:
         """None for a step that must run eagerly, though the next may not."""
         session, guess, self._guess = self._session, self._guess, None
         if self._arguments.get("synced_gpus"):
             raise Uncapturable("several processes generate in step")
         argument = inputs.cache_argument(given)
-        if not inputs.is_one_token(given):  # Phi-3 reads its whole text again when it outgrows its short context
+        if not self._is_a_step(given):
             session.cancel()
             return None
         if self._cache is None or not self._cache.is_attached(given[argument]):
@@ -146,11 +152,27 @@ class GenerateCall:
         batch = inputs.batch_of(given, self._cache.lengths)
         session.outlook, self._cache.steps_left = self._outlook, int(self._outlook.at_most)
         if guess is None or not inputs.are_equal(guess, batch):
-            self._may_run_ahead &= guess is None
+            if guess is not None:  # first we stop guessing the token, and then the rest
+                self._may_run_ahead, self._guesser = self._guesser is not None, None
             if not session.start(batch, self._cache):
                 return None
-        self._next = inputs.following(batch) if self._may_run_ahead else None
+        self._next = inputs.following(batch) if self._may_run_ahead and inputs.is_one_token(given) else None
         return session.finish()
+
+    def _start_guessing(self) -> None:
+        if self._may_run_ahead and not is_foreign([*self._arguments["stopping_criteria"]], PACKAGES):
+            self._guesser = TokenGuesser(self._arguments)
+
+    def _guess_ahead(self, scores: Tensor) -> None:
+        if self._next is not None and self._guesser is not None:
+            self._await_turn()  # first, since another thread may draw random numbers
+            if (tokens := self._guesser.guess(scores)) is not None:
+                self._run_ahead(tokens)
+
+    def _after_criteria(self, text: Tensor, has_ended: Tensor) -> None:
+        self._run_ahead(text)
+        if self._guesser is not None:
+            self._guesser.note_endings(has_ended)
 
     def _run_ahead(self, text: Tensor) -> None:
         """Starts the next step on a guess of its inputs, so that the GPU works while the loop prepares them."""

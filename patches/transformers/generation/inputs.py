@@ -30,16 +30,16 @@ def is_one_token(given: dict[str, Any]) -> bool:
 
 
 def batch_of(given: dict[str, Any], lengths: list[int]) -> Batch:
-    """For a step of one token, after sequences of these lengths."""
+    """For a step after sequences of these lengths."""
     tokens, mask = given["input_ids"], given.get("attention_mask")
-    whole = (len(lengths), lengths[0] + 1)
+    whole = (len(lengths), lengths[0] + tokens.shape[1])
     if given.get("position_ids") is None:
         raise Uncapturable("the model is given no position_ids")
     if len(tokens) != len(lengths) or (mask is not None and getattr(mask, "shape", None) != whole):
         raise Uncapturable(f"its tokens or its attention mask do not fit {whole[0]} sequences of {whole[1]} tokens")
     extras = {name: value for name, value in given.items() if name not in _OF_A_BATCH}
     if getattr(extras.get(_TOKEN_KINDS), "shape", None) == whole:
-        extras[_TOKEN_KINDS] = extras[_TOKEN_KINDS][:, -1:]
+        extras[_TOKEN_KINDS] = extras[_TOKEN_KINDS][:, -tokens.shape[1] :]
     for name, value in extras.items():
         if isinstance(value, Tensor):
             if value.shape == whole:
