@@ -1,7 +1,7 @@
 """Every way of calling a model, with the import and with `transformers.fast-generate` off.
 
 A time is the median of 30 calls, and comes with their sum, captures included. A prompt's length is one that the process
-has not seen, within a factor of two of the stated one. A rate is over one whole call, after one of the same kind.
+has not seen, within a factor of two of the stated one. A rate is over a whole call: the median of three.
 """
 
 from __future__ import annotations
@@ -115,8 +115,7 @@ def times(calls: list[Callable[[], object]]) -> str:
 
 
 def rate(tokens: int, call: Callable[[], object]) -> str:
-    call()
-    return f"{tokens / wall_seconds(call):,.0f} tokens/s"
+    return f"{tokens / statistics.median(wall_seconds(call) for _ in range(3)):,.0f} tokens/s"
 
 
 # A row's name on the command line, its caption, and its cell.

@@ -50,8 +50,8 @@ class ExpertsBinding(Transient):
         self.snapshot, self._outline = snapshot_of(experts), outline_of(experts)
 
     def is_current(self, experts: nn.Module, x: Tensor) -> bool:
-        """The snapshot takes longer to read than a single token's work, so that asks the outline first."""
-        if x.numel() > x.shape[-1] or self.obstacle:
+        """The snapshot takes longer to read than a block takes to run. A trainer's hooks would spoil the outline."""
+        if (x.numel() > x.shape[-1] and torch.is_grad_enabled()) or self.obstacle:
             return self.snapshot.is_current()
         if self._outline.is_current():
             return self.snapshot.is_alive()

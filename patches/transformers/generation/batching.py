@@ -46,6 +46,7 @@ class Batches:
         self.was_replayed = False
         self.most_steps = 1  # that any request may still need
         self._cache: SlotCache | None = None
+        self._most_rows = 0  # of a graph that has served it
 
     def replayed(self, decoder: Any, runner: Runner, given: dict[str, Any]) -> Any:
         """What the decoder would return. None if its own code must run."""
@@ -81,21 +82,38 @@ class Batches:
             self._cache = SlotCache(layers)
         if tokens.is_cuda:  # the scheduler has filled its tensors on another stream
             torch.cuda.current_stream(tokens.device).wait_stream(torch.cuda.default_stream(tokens.device))
-        (read,), (written,), hidden = given["read_index"], given["write_index"], None
-        for group in _groups(_requests_of(given)):
-            rows, width = len(group) if group[0].tokens > 1 else _rows_for(len(group)), group[0].tokens
-            lengths, counts, *firsts = zip(*group, *[_Request(0, 0, 0, 0)] * (rows - len(group)))
-            first_tokens, first_slots, ends = torch.tensor([*firsts, counts], device=tokens.device)[:, :, None]
-            columns = torch.arange(width, device=tokens.device)
-            places = torch.where(columns < ends, first_tokens + columns, len(tokens))  # the last takes the padding
-            own = places.clamp(max=len(tokens) - 1)
-            self._cache.select(lengths, counts, read if len(read) else written, first_slots)
-            batch = Batch(tokens[own], counts, positions[own], padded_width=0 if width > 1 else None)
-            if (result := session.replay(batch, self._cache)) is None:
+        (read,), (written,), requests, hidden = given["read_index"], given["write_index"], _requests_of(given), None
+        for group in _groups(requests):
+            for rows in self._rows_for(group, len(requests)):
+                batch, places = self._select(group, rows, tokens, positions, read if len(read) else written)
+                if (result := session.replay(batch, self._cache)) is not None:
+                    break
+            else:
                 return None
+            self._most_rows = max(self._most_rows, rows) if group[0].tokens == 1 else self._most_rows
             hidden = result.new_empty(len(tokens) + 1, result.shape[-1]) if hidden is None else hidden
             hidden[places] = result
         return None if hidden is None else hidden[:-1]
+
+    def _rows_for(self, group: Sequence[_Request], requests: int) -> list[int]:
+        """The best first. Those that still read their prompts will soon decode too, and any graph beats none."""
+        if group[0].tokens > 1:
+            return [len(group)]
+        rows = next((rows for rows in _FEWEST_ROWS if requests <= rows), 1 << (requests - 1).bit_length())
+        return sorted({rows, max(rows, self._most_rows)})
+
+    def _select(
+        self, group: Sequence[_Request], rows: int, tokens: Tensor, positions: Tensor, slots: Tensor
+    ) -> tuple[Batch, Tensor]:
+        """Turns the cache to these requests. Returns their batch, and where its tokens are in the scheduler's row."""
+        assert self._cache is not None
+        lengths, counts, *firsts = zip(*group, *[_Request(0, 0, 0, 0)] * (rows - len(group)))
+        first_tokens, first_slots, ends = torch.tensor([*firsts, counts], device=tokens.device)[:, :, None]
+        columns = torch.arange(counts[0], device=tokens.device)
+        places = torch.where(columns < ends, first_tokens + columns, len(tokens))  # the last takes the padding
+        own = places.clamp(max=len(tokens) - 1)
+        self._cache.select(lengths, counts, slots, first_slots)
+        return Batch(tokens[own], counts, positions[own], padded_width=0 if counts[0] > 1 else None), places
 
 
 def _layers_of(cache: Any) -> dict[int, tuple[Tensor, Tensor]]:
@@ -134,7 +152,3 @@ def _groups(requests: Sequence[_Request]) -> Iterator[list[_Request]]:
 def _is_wasteful(group: Sequence[_Request]) -> bool:
     real = sum(each.tokens for each in group)
     return len(group) * group[0].tokens - real > max(real // 8, _FREE_PADDING)
-
-
-def _rows_for(requests: int) -> int:
-    return next((rows for rows in _FEWEST_ROWS if requests <= rows), 1 << (requests - 1).bit_length())
