@@ -1,5 +1,8 @@
 """Continuous batching, on transformers' own scheduler and paged cache."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 import transformers
@@ -62,3 +65,20 @@ def test_transformers_own_graphs_are_left_to_it(model):
     with counting_replays() as replays:
         run_batch(model, use_cuda_graph=True)
     assert not replays
+
+
+@pytest.mark.parametrize("is_in_a_cycle", [False, True])
+def test_its_cache_is_freed_and_the_collector_runs_only_if_that_takes_it(tmp_path, is_in_a_cycle, monkeypatch):
+    model, caches, collections = load(tmp_path, num_hidden_layers=1), [], []
+    layers_of, collect = batching._layers_of, gc.collect
+
+    def noting(cache):
+        cache.cycle = cache if is_in_a_cycle else None
+        caches.append(weakref.ref(cache))
+        return layers_of(cache)
+
+    monkeypatch.setattr(batching, "_layers_of", noting)
+    monkeypatch.setattr(gc, "collect", lambda: collections.append(collect()))
+    config = transformers.GenerationConfig(max_new_tokens=2, eos_token_id=-1, pad_token_id=0)
+    model.generate_batch([[5]], config, transformers.ContinuousBatchingConfig(num_blocks=4, max_batch_tokens=8))
+    assert caches[-1]() is None and len(collections) == is_in_a_cycle

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import functools
+import gc
 import importlib
+import weakref
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
+import torch
 import transformers
 from packaging.version import Version
 
 from compat_patches.editor import Editor, Function
 from compat_patches.kernels.device import GpuInfo, gpu_info
 
-from ..._shared.scoped import setting
+from ..._shared.scoped import Overlay, setting, substituted
 from . import context, hooks
 
 _ATTRIBUTE = "_batches"  # of the scheduler's mask, which is all that both hooks see
+_skips_collections = ContextVar("skips_collections", default=False)
 
 
 def install(module: ModuleType, editor: Editor) -> None:
@@ -24,6 +29,8 @@ def install(module: ModuleType, editor: Editor) -> None:
         editor.wrap("ContinuousBatchProcessor._generation_step", _serving, ("self", "model"))
         inputs = importlib.import_module(".input_outputs", module.__package__)
         editor.of(inputs).wrap("build_attention_mask", _put_off, ("attention_mask",))
+        editor.wrap("ContinuousBatchingManager.stop", functools.partial(_collecting_if_needed, module))
+        editor.wrap("ContinuousBatchingManager.join", _after_waking)
 
 
 def _serving(step: Function) -> Function:
@@ -59,5 +66,37 @@ def _put_off(build: Function) -> Function:
             build(attention_mask, *args, **kwargs)
             return
         batches.build_mask = functools.partial(build, attention_mask.detach(), *args, **kwargs)
+
+    return run
+
+
+def _collecting_if_needed(module: ModuleType, stop: Function) -> Function:
+    """To free its cache, it runs Python's collector up to twice. That takes as long as a hundred replays."""
+
+    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.batch_processor is None or not hooks._has_packed_layers(self.model):
+            return stop(self, *args, **kwargs)
+        large = [weakref.ref(getattr(self.batch_processor, name)) for name in ("cache", "inputs_and_outputs")]
+        with substituted(module, gc=Overlay(gc, collect=_collect)), setting(_skips_collections, True):
+            result = stop(self, *args, **kwargs)
+        if self.batch_processor is None and any(each() is not None for each in large):
+            gc.collect()
+            torch.cuda.empty_cache()
+        return result
+
+    return run
+
+
+def _collect() -> int:
+    return 0 if _skips_collections.get() else gc.collect()
+
+
+def _after_waking(join: Function) -> Function:
+    """In release 5.17, an idle loop takes a tenth of a second to notice that it is to stop."""
+
+    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if hasattr(self, "_has_new_requests") and hooks._has_packed_layers(self.model):
+            self._has_new_requests.set()
+        return join(self, *args, **kwargs)
 
     return run
