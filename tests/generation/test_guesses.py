@@ -30,7 +30,7 @@ def launches(monkeypatch):
 
 @pytest.mark.parametrize("options", [{}, {"do_sample": True, "temperature": 0.7, "repetition_penalty": 1.3}])
 def test_each_guess_is_right_also_for_a_text_that_has_ended(model, launches, options, monkeypatch):
-    prompt, options = TOKENS[:2, :5].to(DEVICE), {"min_new_tokens": 0, **options}
+    prompt, options = TOKENS[:2, :5].to(DEVICE), {"min_new_tokens": 0, "eos_token_id": 1, **options}
     with monkeypatch.context() as without:
         without.setattr(guesses.TokenGuesser, "guess", lambda *_: None)
         torch.manual_seed(0)
