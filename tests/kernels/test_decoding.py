@@ -45,7 +45,8 @@ def test_the_gated_activation(name, device):
 
 @pytest.mark.parametrize("rows", [1, 9])
 @pytest.mark.parametrize("method", ["awq", "gptq"])
-def test_layers_of_different_widths_share_a_launch(method, rows, device):
+def test_layers_of_different_widths_share_a_launch(method, rows, device, monkeypatch):
+    monkeypatch.setattr("compat_patches.kernels.triton.matmul.merged.MOST_PIPELINED_ROWS", 5 if method == "awq" else 9)
     weights = [random_weight(method, 256, width, 128, device=device) for width in (256, 64, 96)]
     biases = [torch.randn(weight.layout[3], device=device).half() for weight in weights]
     has_tensor_cores = gpu_info(biases[0].device).has_tensor_cores(torch.float16)

@@ -17,7 +17,7 @@ from .product import Product
 from .schedules import PipelinedTile, Schedule, schedules
 
 _MOST_BLOCKS = 6  # of rows; beyond, a tile is slower than its cost says
-_MOST_PIPELINED_ROWS = 4096  # beyond, dequantizing the weight costs too little to matter
+MOST_PIPELINED_ROWS = 4096  # beyond, dequantizing the weight costs too little to matter
 _WEIGHTS_PER_TURN = 64 << 20  # unpacking as many takes about as long as one turn of the Python loop over the experts
 
 
@@ -62,7 +62,7 @@ def choose_expert_blocks(
 
 def choose_schedule(product: Product, tiles: Sequence[PipelinedTile], rows: int) -> Schedule | None:
     """None where dequantizing the weight and calling cuBLAS is faster."""
-    if rows > _MOST_PIPELINED_ROWS:
+    if rows > MOST_PIPELINED_ROWS:
         return None
     shape, gpu = product.shape, product.gpu
 

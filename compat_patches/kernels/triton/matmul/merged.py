@@ -11,6 +11,7 @@ from ....formats import PackedWeight, SortedGptqLayout
 from ....formats.sorted_gptq import without_order
 from ..ops.gather import gather_for
 from ..runtime.memory import readable
+from .heuristics import MOST_PIPELINED_ROWS
 from .plan import plan_for
 from .product import Weights
 from .weight_table import NotGroupable, weight_table
@@ -30,13 +31,18 @@ class MergedLinear:
     def __call__(self, x: Tensor) -> Tensor | None:
         """The layers' outputs side by side, or None where separate calls are faster."""
         plan = plan_for(self._table.parts, x.dtype, Weights.TABLE)
-        launch = plan.for_rows(x.numel() // x.shape[-1])
-        if launch is None:
+        rows = x.numel() // x.shape[-1]
+        # Many rows go in parts, which is faster than separate products and a copy that joins them.
+        firsts = range(0, rows, MOST_PIPELINED_ROWS)
+        launches = [plan.for_rows(min(rows - first, MOST_PIPELINED_ROWS)) for first in firsts]
+        if not launches or None in launches:
             return None
         if self._order is not None:
             x = gather_for(x.shape[-1], x.dtype, x.device)(x, self._order)
-        out = x.new_empty((*x.shape[:-1], plan.width))
-        plan.run(launch, readable(x), out, self._table.arguments(launch.tile))
+        x, out = readable(x), x.new_empty((*x.shape[:-1], plan.width))
+        for first, launch in zip(firsts, filter(None, launches)):
+            own_x, own_out = (each.view(rows, -1)[first:] for each in (x, out)) if first else (x, out)
+            plan.run(launch, own_x, own_out, self._table.arguments(launch.tile))
         return out
 
 
