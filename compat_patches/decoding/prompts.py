@@ -17,13 +17,14 @@ from ..layers.moe import has_packed_experts
 from .batch import Batch, bucket, width_bucket
 from .kv_cache import KVCache
 
-_LAUNCHING_A_LAYER = 0.4e-3  # seconds, on a fast processor
+_LAUNCHING_A_LAYER, _CHECKING_AN_EXPERT = 0.4e-3, 8e-6  # seconds, on a fast processor
 # The multiply-adds a second of one multiprocessor's tensor cores, in 16 bits. Cards for the desktop have the least.
 _RATES, _LEAST_RATE = {(8, 0): 1.1e12, (9, 0): 2.25e12, (10, 0): 2.25e12}, 0.4e12
 _FLOAT32_SLOWDOWN = 8
-_ACTIVE_EXPERTS = 1 / 4  # as in Mixtral. Later families use fewer
+_ACTIVE_SHARE, _MOST_ACTIVE = 1 / 4, 16  # of a block's experts, the first as in Mixtral
 LONGEST_PROMPT = 16384  # beyond, attention outweighs all that is fused, and torch's own kernels for it are faster
-_MOST_TOKENS = 1024  # a graph keeps the memory that they need
+# A graph keeps the memory that its tokens need. A large model has a budget for more than these.
+_MOST_TOKENS, _WEIGHT_BYTES_FOR_A_TOKEN = 1024, 3 << 20
 
 
 def padded_widths(batch: Batch, host_bound: int) -> list[int]:
@@ -39,14 +40,20 @@ def host_bound_tokens(model: nn.Module, cache: KVCache) -> int:
         return 0
     rate = gpu.multiprocessors * _RATES.get(gpu.capability, _LEAST_RATE)
     rate /= _FLOAT32_SLOWDOWN if keys.dtype is torch.float32 else 1
-    products = sum(_multiply_adds(module) for _, module in modules_outside_experts(model))
-    return min(int(len(cache.layers) * _LAUNCHING_A_LAYER * rate / max(products, 1)), _MOST_TOKENS)
+    modules = [module for _, module in modules_outside_experts(model)]
+    experts = sum(len(module._modules) for module in modules if has_packed_experts(module))
+    seconds = len(cache.layers) * _LAUNCHING_A_LAYER + experts * _CHECKING_AN_EXPERT
+    affordable = (
+        torch.cuda.memory_allocated(keys.device) // _WEIGHT_BYTES_FOR_A_TOKEN if experts and keys.is_cuda else 0
+    )
+    return min(int(seconds * rate / max(sum(map(_multiply_adds, modules)), 1)), max(_MOST_TOKENS, affordable))
 
 
 def _multiply_adds(module: nn.Module) -> float:
     """For one token."""
     if has_packed_experts(module):
-        return _ACTIVE_EXPERTS * len(module._modules) * sum(map(_multiply_adds, next(module.children()).children()))
+        active = min(_ACTIVE_SHARE * len(module._modules), _MOST_ACTIVE)
+        return active * sum(map(_multiply_adds, next(module.children()).children()))
     if hasattr(type(module), "packed_weight"):  # auto-gptq spells them without the underscore
         sizes = (
             getattr(module, f"{end}_features", None) or getattr(module, f"{end}features", 0) for end in ("in", "out")

@@ -1,12 +1,15 @@
 """Continuous batching, on transformers' own scheduler and paged cache."""
 
 import gc
+import threading
+import time
 import weakref
 
 import pytest
 import torch
 import transformers
 
+from compat_patches.graphs.model_state import ModelState
 from compat_patches.patches.transformers.generation import batching
 from tests.conftest import GPUS
 from tests.loading.checkpoints import DEVICE
@@ -82,3 +85,30 @@ def test_its_cache_is_freed_and_the_collector_runs_only_if_that_takes_it(tmp_pat
     config = transformers.GenerationConfig(max_new_tokens=2, eos_token_id=-1, pad_token_id=0)
     model.generate_batch([[5]], config, transformers.ContinuousBatchingConfig(num_blocks=4, max_batch_tokens=8))
     assert caches[-1]() is None and len(collections) == is_in_a_cycle
+
+
+@needs_transformers("5.27")
+def test_experts_are_checked_for_a_new_request_and_after_a_pause(tmp_path, monkeypatch):
+    model, checks, steps = load(tmp_path, num_hidden_layers=1), [], []
+    replayed, config = batching.Batches.replayed, transformers.GenerationConfig(max_new_tokens=6, eos_token_id=-1)
+    monkeypatch.setattr(ModelState, "are_experts_current", lambda state: checks.append(len(steps)) or True)
+
+    def pause():
+        with manager.pause():
+            pass
+
+    def step(*args):
+        steps.append(1)
+        if len(steps) == 3:
+            threading.Thread(target=pause).start()
+            while not manager.background_thread_status.is_pause_requested():
+                time.sleep(0.001)
+        return replayed(*args)
+
+    monkeypatch.setattr(batching.Batches, "replayed", step)
+    sizes = transformers.ContinuousBatchingConfig(num_blocks=4, max_batch_tokens=8)
+    with model.continuous_batching_context_manager(config, continuous_batching_config=sizes) as manager:
+        for _ in range(2):
+            manager.add_request([5])
+            assert manager.get_result(timeout=120).is_finished()
+    assert checks == [4, 7]  # the first step has captured the graph

@@ -49,7 +49,8 @@ def gpu_bound(monkeypatch):
     """Every prompt is too long for a graph."""
     if gpu_info(torch.device(DEVICE)).capability < (8, 0):
         pytest.skip("long prompts stay eager on this card")
-    monkeypatch.setattr(prompts, "_MOST_TOKENS", 1)
+    monkeypatch.setattr(prompts, "_LAUNCHING_A_LAYER", 0)
+    monkeypatch.setattr(prompts, "_CHECKING_AN_EXPERT", 0)
 
 
 def text(sequences, tokens):

@@ -45,6 +45,7 @@ class Batches:
         self.build_mask: Callable[[], None] | None = None  # which takes longer than a replay, so it has been put off
         self.was_replayed = False
         self.most_steps = 1  # that any request may still need
+        self.is_settled = False  # whether only a race with another thread could have changed the model
         self._cache: SlotCache | None = None
         self._most_rows = 0  # of a graph that has served it
 
@@ -52,8 +53,10 @@ class Batches:
         """What the decoder would return. None if its own code must run."""
         hidden, config = None, decoder.config
         plain = config._attn_implementation.removeprefix("paged|")  # which a new graph is checked against
+        # Thousands of experts take ten steps' time to check. All else is checked in either case.
+        session = runner.session(decoder, checks_each_step=not self.is_settled, follows_prefill=self.is_settled)
         try:
-            with substituted(config, _attn_implementation_internal=plain), runner.session(decoder) as session:
+            with substituted(config, _attn_implementation_internal=plain), session:
                 session.outlook = Outlook(self.most_steps, self.most_steps)
                 hidden = self._hidden_states(session, {name: each for name, each in given.items() if each is not None})
         except Uncapturable as refusal:

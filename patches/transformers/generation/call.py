@@ -119,7 +119,7 @@ class GenerateCall:
         """Saves the decoder a check at each step, if only known code runs between them."""
         cache = next((given[name] for name in inputs.CACHE_NAMES if given.get(name) is not None), None)
         if self._loop is None and self._is_passed_on and cache is not None and not self._has_callbacks:
-            self._has_callbacks = _is_foreign_around_decoder(self._model)
+            self._has_callbacks = is_foreign_around_decoder(self._model)
             self._loop = None if self._has_callbacks else Loop(cache, self._outlook)
         return self._loop
 
@@ -189,11 +189,12 @@ def has_callbacks(model: Any, loop_arguments: Mapping[str, Any]) -> bool:
     return _is_foreign_after_criteria(model, loop_arguments) or is_foreign(callbacks, PACKAGES)
 
 
-def _is_foreign_around_decoder(model: Any) -> bool:
+def is_foreign_around_decoder(model: Any, *callbacks: object) -> bool:
     """TRL and accelerate give a model a `forward` of their own, which changes nothing in it."""
     packages = PACKAGES._replace(trusted=(*PACKAGES.trusted, "trl"))
     parts = (model, *model.children())
-    return is_foreign([[each.forward, each._forward_hooks, each._forward_pre_hooks] for each in parts], packages)
+    code = [[each.forward, each._forward_hooks, each._forward_pre_hooks] for each in parts]
+    return is_foreign([code, callbacks], packages)
 
 
 def _is_foreign_after_criteria(model: Any, loop_arguments: Mapping[str, Any]) -> bool:

@@ -7,6 +7,7 @@ import inspect
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any
 
@@ -137,7 +138,7 @@ class TransformersFrontend:
         # A model that is given `cache_position` counts by that, and needs the cache's length as a number on the host.
         is_counted = past.hidden is None and "cache_position" in arguments
         vars(stand_in).update(_cache_methods(past, width, 0 if is_counted else past.length))
-        if past.hidden is None and not any(self.is_rotary(module) for _, module in modules_outside_experts(model)):
+        if past.hidden is None and not self._has_rotary(model):
             vars(stand_in)["get_usable_length"] = _refuse_length  # only what a rotary embedding does with it is mended
         arguments.update({"input_ids": batch.tokens, "position_ids": batch.positions, name: stand_in})
         if isinstance(embeddings := arguments.get("inputs_embeds"), Tensor):  # see `Arguments.batch`
@@ -154,6 +155,11 @@ class TransformersFrontend:
         """What the model would have returned."""
         kind, field, cache_fields = self._output
         return kind(**{field: logits}, **dict.fromkeys(cache_fields, cache))
+
+    def _has_rotary(self, model: Any) -> bool:
+        """A decoder usually has it as a child. A long prompt would wait for a search through its layers."""
+        modules = chain(model.children(), (module for _, module in modules_outside_experts(model)))
+        return any(map(self.is_rotary, modules))
 
     def _learn_output(self, model: Any, output: Any, cache: Any) -> None:
         cache_fields = [name for name, value in output.items() if value is cache]

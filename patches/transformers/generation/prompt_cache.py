@@ -43,7 +43,7 @@ def cache_for_a_prompt(decoder: Any, shape: torch.Size, is_kept: bool) -> KVCach
     for number, block in enumerate(blocks):
         device = getattr(vars(block).get("_hf_hook"), "execution_device", None)
         if is_kept or device not in shared:
-            shared[device] = like.new_empty(2, sequences, heads, tokens, width, device=device).unbind()
+            shared[device] = [like.new_empty(sequences, heads, tokens, width, device=device) for _ in range(2)]
         keys, values = shared[device]
         layers[number] = LayerCache(keys, values, window_of(config, number))
     return KVCache(layers, sequences)
@@ -63,6 +63,11 @@ def is_empty(cache: Any) -> bool:
 
 
 def hand_over(filled: KVCache, cache: Any) -> None:
-    """One layer at a time, so that the keys and values never exist twice."""
+    """A plain layer takes the tensors themselves. Others copy them, one at a time so that they never exist twice."""
     for number in list(filled.layers):
-        cache.update(*filled.layers.pop(number)[:2], number)
+        (keys, values, *_), own = filled.layers.pop(number), vars(cache).get("layers", [])[number : number + 1]
+        if own and type(own[0]).__name__ == "DynamicLayer":
+            cache.update(keys[:, :, :0], values[:, :, :0], number)
+            own[0].keys, own[0].values = keys, values
+        else:
+            cache.update(keys, values, number)

@@ -21,6 +21,7 @@ from ..._shared.scoped import Overlay, setting, substituted
 from . import context, hooks
 
 _ATTRIBUTE = "_batches"  # of the scheduler's mask, which is all that both hooks see
+_was_paused = ContextVar("was_paused", default=False)  # the scheduler's thread, since its last step
 _skips_collections = ContextVar("skips_collections", default=False)
 
 
@@ -31,6 +32,8 @@ def install(module: ModuleType, editor: Editor) -> None:
         editor.of(inputs).wrap("build_attention_mask", _put_off, ("attention_mask",))
         editor.wrap("ContinuousBatchingManager.stop", functools.partial(_collecting_if_needed, module))
         editor.wrap("ContinuousBatchingManager.join", _after_waking)
+        if hasattr(module.ContinuousBatchingManager, "pause"):
+            editor.wrap("BackgroundThreadStatus.pause_and_wait", _noting_a_pause)
 
 
 def _serving(step: Function) -> Function:
@@ -42,17 +45,30 @@ def _serving(step: Function) -> Function:
             step(self, model)
             return
         from .batching import Batches
+        from .call import is_foreign_around_decoder
 
         own: Any = vars(next(iter(self.inputs_and_outputs.attention_mask.values())))
         batches = own[_ATTRIBUTE] = own.get(_ATTRIBUTE) or Batches()
-        states = (each.state for each in self.inputs_and_outputs.requests_in_batch)
+        states = [each.state for each in self.inputs_and_outputs.requests_in_batch]
         batches.most_steps = max((each.max_new_tokens or 1 << 20) - each.generated_len() for each in states)
+        goes_on = batches.was_replayed and all(each.generated_len() for each in states) and not _was_paused.get()
+        processors = list(self.logit_processor.logits_processor)
+        batches.is_settled = goes_on and (batches.is_settled or not is_foreign_around_decoder(model, processors))
         batches.was_replayed = False
+        _was_paused.set(False)
         with setting(context.serving, batches):
             step(self, model)
         if batches.build_mask is not None:  # the step has gone past us, and lacked its mask
             batches.catch_up()
             step(self, model)
+
+    return run
+
+
+def _noting_a_pause(pause: Function) -> Function:
+    def run(self: Any) -> None:
+        _was_paused.set(True)
+        pause(self)
 
     return run
 
