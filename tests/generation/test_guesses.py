@@ -46,7 +46,7 @@ def test_each_guess_is_right_also_for_a_text_that_has_ended(model, launches, opt
 
 
 def test_after_a_wrong_guess_it_waits_for_the_loops_choice(model, launches, monkeypatch):
-    right = guesses.best_token
-    monkeypatch.setattr(guesses, "best_token", lambda *args: right(*args) ^ 1)
+    right = guesses.best_tokens
+    monkeypatch.setattr(guesses, "best_tokens", lambda *args: (None, right(*args)[1] ^ 1))
     check_fast(model)
     assert launches == [1, 1, *range(2, STEPS)]

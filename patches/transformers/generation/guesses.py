@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import LogitsProcessorList, MinLengthLogitsProcessor, MinNewTokensLengthLogitsProcessor
 
 from compat_patches.kernels.interface import Unavailable
-from compat_patches.kernels.triton.ops.best_token import best_token
+from compat_patches.kernels.triton.ops.best_tokens import best_tokens
 
 _SELDOM_DECISIVE = (MinLengthLogitsProcessor, MinNewTokensLengthLogitsProcessor)
 
@@ -39,7 +39,7 @@ class TokenGuesser:
             state = torch.cuda.get_rng_state(scores.device) if scores.is_cuda else torch.get_rng_state()
             noise = scores.new_empty(scores.shape).exponential_(generator=self._generator.set_state(state))
         try:
-            return best_token(scores, noise, self._forced)
+            return best_tokens(scores, 1, noise, self._forced)[1]
         except Unavailable:
             return None
 

@@ -4,7 +4,7 @@
     going up from the least score that is left, tokens are dropped while their probabilities sum to at most 1 - p.
 
 More than k tokens are left if some tie with the k-th. Of equal scores, the lowest token is dropped first, as after a
-stable sort. A program writes BLOCK_N scores, and reads the whole row to count those ties.
+stable sort. A program writes BLOCK_N scores, and reads the whole row only to count such ties.
 """
 
 import struct
@@ -22,6 +22,7 @@ from ..runtime.launcher import device_for
 from ..runtime.memory import readable
 from ..runtime.registry import register
 from ..runtime.trial import Trial
+from . import best_tokens
 
 MOST_K = 256
 _DTYPES = (torch.float32, torch.float32, torch.int64, torch.float32)
@@ -41,19 +42,24 @@ def nucleus_kernel(
     BLOCK_K: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """The grid is (blocks of a row, rows). `top` is sorted, the highest first."""
+    """The grid is (blocks of a row, rows). `top` has the k + 1 highest scores, the highest first."""
     start, row = tl.program_id(0) * BLOCK_N, tl.program_id(1).to(tl.int64)
-    scores, out, top = scores + row * width, out + row * width, top + row * k
+    scores, out, top = scores + row * width, out + row * width, top + row * (k + 1)
     rank, n = tl.arange(0, BLOCK_K), tl.arange(0, BLOCK_N)
     highest, kth = tl.load(top), tl.load(top + k - 1)
-    all_ties, earlier_ties = tl.zeros((BLOCK_N,), tl.int32), tl.zeros((BLOCK_N,), tl.int32)
-    for first in range(0, width, BLOCK_N):
-        is_tie = (first + n < width) & (tl.load(scores + first + n, mask=first + n < width, other=0.0) == kth)
-        all_ties += is_tie.to(tl.int32)
-        earlier_ties += (is_tie & (first < start)).to(tl.int32)
-    ties = tl.sum(all_ties)
-
     values = tl.load(top + rank, mask=rank < k, other=float("-inf"))
+    tokens = tl.load(top_tokens + row * (k + 1) + rank, mask=rank < k, other=0)
+    if tl.load(top + k) < kth:
+        ties = tl.sum((values == kth).to(tl.int32))
+        earlier_ties = tl.sum(((values == kth) & (tokens < start)).to(tl.int32))
+    else:
+        anywhere, before = tl.zeros((BLOCK_N,), tl.int32), tl.zeros((BLOCK_N,), tl.int32)
+        for first in range(0, width, BLOCK_N):
+            is_tie = (first + n < width) & (tl.load(scores + first + n, mask=first + n < width, other=0.0) == kth)
+            anywhere += is_tie.to(tl.int32)
+            before += (is_tie & (first < start)).to(tl.int32)
+        ties, earlier_ties = tl.sum(anywhere), tl.sum(before)
+
     is_above = values > kth
     weights, of_a_tie = tl.where(is_above, tl.exp(values - highest), 0.0), tl.exp(kth - highest)
     budget = budget_bits.to(tl.float32, bitcast=True) * (tl.sum(weights) + ties * of_a_tie)
@@ -63,22 +69,22 @@ def nucleus_kernel(
     # Every score below `edge` is dropped, and so are the first `surplus` that equal it.
     edge = tl.max(tl.where(is_dropped, values, kth))
     if edge > kth:
-        tokens = tl.load(top_tokens + row * k + rank, mask=rank < k, other=0)
         surplus = tl.sum((is_dropped & (values == edge)).to(tl.int32))
         earlier = tl.sum(((values == edge) & (tokens < start)).to(tl.int32))
     else:
         affordable = tl.minimum(budget / tl.maximum(of_a_tie, 1e-37), ties.to(tl.float32)).to(tl.int32)
         surplus = tl.minimum(affordable, ties + tl.sum(is_above.to(tl.int32)) - least_kept)
-        earlier = tl.sum(earlier_ties)
+        earlier = earlier_ties
     own = tl.load(scores + start + n, mask=start + n < width, other=0.0)
     is_surplus = (own == edge) & (earlier + tl.cumsum((own == edge).to(tl.int32), 0) <= surplus)
     tl.store(out + start + n, tl.where((own < edge) | is_surplus, float("-inf"), own), mask=start + n < width)
 
 
 def nucleus(scores: Tensor, k: int, p: float, least_kept: int) -> Tensor:
-    """For float32 [rows, width] scores, and k up to MOST_K and to the width."""
+    """For float32 [rows, width] scores, and k up to MOST_K and below the width."""
     scores, device = readable(scores), device_for(scores.device)
-    tensors = (scores, *scores.topk(k), out := torch.empty_like(scores))
+    top = best_tokens.best_tokens(scores, k + 1) if k < best_tokens.MOST_K else scores.topk(k + 1)
+    tensors = (scores, *top, out := torch.empty_like(scores))
     grid = (ceil_div(scores.shape[1], _CONSTEXPRS["BLOCK_N"]), len(scores), 1)
     kernel = device.shared(CompiledKernel(nucleus_kernel, _DTYPES, _CONSTEXPRS))
     device.launch(kernel, grid, tensors, (scores.shape[1], k, least_kept, _bits_of(1 - p)))
@@ -95,11 +101,12 @@ def _examples(gpu: GpuInfo) -> Iterator[CompiledKernel]:
 
 @register(nucleus_kernel, _examples)
 def _check(trial: Trial) -> None:
-    """Scores in steps of a half, so that many tie."""
+    """Scores in steps of a half, so that many tie. In the first row, those that tie with the k-th are among the k."""
     width, k = trial.constexprs["BLOCK_N"] * 3 // 2, 40
     scores = (trial.normal(3, width, dtype=torch.float32) * 2).round() / 2
-    top = scores.topk(k)
-    left = scores.masked_fill(scores < top.values[:, -1:], -torch.inf)
+    scores[0, scores[0].topk(k).indices] += 0.25
+    top = scores.topk(k + 1)
+    left = scores.masked_fill(scores < top.values[:, k - 1 : k], -torch.inf)
     ascending, tokens = left.double().sort(stable=True)
     for p in (0.3, 0.9):
         out = trial.output(3, width, dtype=torch.float32)
