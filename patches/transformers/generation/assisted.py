@@ -37,16 +37,17 @@ class AssistedCall(GenerateCall):
             return {}
         if not self._has_callbacks:  # the loop passes a number on the GPU, for which each layer would wait thrice
             self._restoring.enter_context(substituted(cache, crop=lambda count: DynamicCache.crop(cache, int(count))))
-            self._lookup.take_over(self._arguments.get("candidate_generator"), self._takes_a_draft)
+        self._join_drafter(self._arguments.get("candidate_generator"))  # transformers 4.46 has made it already
         if self._is_fused:
             self._start_guessing()
         return {"self": self}
 
     def _get_candidate_generator(self, *args: Any, **kwargs: Any) -> Any:
-        """transformers 4.46 passes the loop one that is ready."""
-        drafter = self._model._get_candidate_generator(*args, **kwargs)
+        return self._join_drafter(self._model._get_candidate_generator(*args, **kwargs))
+
+    def _join_drafter(self, drafter: Any) -> Any:
         if not self._has_callbacks:
-            self._lookup.take_over(drafter, self._takes_a_draft)
+            self._restoring.enter_context(self._lookup.taking_over(drafter, self._takes_a_draft))
         return drafter
 
     def _takes_a_draft(self, text: Tensor) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from transformers.generation.candidate_generator import PromptLookupCandidateGen
 
 from compat_patches.graphs.code import is_foreign
 
+from ..._shared.scoped import substituted
 from .frontend import PACKAGES
 
 PATIENCE = 4  # the drafts in a row that may be missing, or wrong from their first token
@@ -37,13 +39,13 @@ class Lookup:
     def is_resting(self) -> bool:
         return self._is_free and self._misses >= PATIENCE
 
-    def take_over(self, drafter: Any, takes_a_draft: Callable[[Tensor], bool]) -> None:
+    def taking_over(self, drafter: Any, takes_a_draft: Callable[[Tensor], bool]) -> AbstractContextManager[None]:
         """`takes_a_draft(text)` is asked before each step. It may say no only at rest, or just after."""
         if type(drafter) is not PromptLookupCandidateGenerator or is_foreign(drafter.get_candidates, PACKAGES):
-            return
+            return nullcontext()
         if getattr(drafter, "logits_processor", None) and not self._is_free:  # which vets each draft, on the GPU
-            return
-        on_host = copy.copy(drafter)
+            return nullcontext()
+        on_host: Any = copy.copy(drafter)
         on_host.logits_processor = None
         on_host.eos_token_id = None if drafter.eos_token_id is None else drafter.eos_token_id.cpu()
 
@@ -53,7 +55,7 @@ class Lookup:
             self._note(own, draft)
             return torch.cat([text, draft.to(text.device)], 1) if takes_a_draft(text) and draft.numel() else text, None
 
-        drafter.get_candidates = get_candidates
+        return substituted(drafter, get_candidates=get_candidates)
 
     def _note(self, text: Tensor, draft: Tensor) -> None:
         place, token = self._expected

@@ -19,8 +19,9 @@ from compat_patches.kernels.device import GpuInfo, gpu_info
 
 from ..._shared.scoped import Overlay, setting, substituted
 from . import context, hooks
+from .read_slots import listed_by_page
 
-_ATTRIBUTE = "_batches"  # of the scheduler's mask, which is all that both hooks see
+_ATTRIBUTE = "_batches"  # of the scheduler's mask, which is all that every hook sees
 _was_paused = ContextVar("was_paused", default=False)  # the scheduler's thread, since its last step
 _skips_collections = ContextVar("skips_collections", default=False)
 
@@ -30,6 +31,7 @@ def install(module: ModuleType, editor: Editor) -> None:
         editor.wrap("ContinuousBatchProcessor._generation_step", _serving, ("self", "model"))
         inputs = importlib.import_module(".input_outputs", module.__package__)
         editor.of(inputs).wrap("build_attention_mask", _put_off, ("attention_mask",))
+        editor.of(inputs).wrap("ContinuousBatchingIOs.prepare_batch_tensors", _listing_pages)
         editor.wrap("ContinuousBatchingManager.stop", functools.partial(_collecting_if_needed, module))
         editor.wrap("ContinuousBatchingManager.join", _after_waking)
         if hasattr(module.ContinuousBatchingManager, "pause"):
@@ -38,7 +40,7 @@ def install(module: ModuleType, editor: Editor) -> None:
 
 def _serving(step: Function) -> Function:
     def run(self: Any, model: Any) -> None:
-        masks = getattr(self.inputs_and_outputs, "attention_mask", None)
+        masks = _masks_of(self.inputs_and_outputs)
         # Without a mask it has flash attention, and with padding it captures or compiles its own step.
         is_plain = masks and not self.model_runner.pad_inputs and not self.use_async_batching
         if not is_plain or not hooks._has_packed_layers(model) or not isinstance(gpu_info(model.device), GpuInfo):
@@ -47,7 +49,7 @@ def _serving(step: Function) -> Function:
         from .batching import Batches
         from .call import is_foreign_around_decoder
 
-        own: Any = vars(next(iter(self.inputs_and_outputs.attention_mask.values())))
+        own: Any = vars(masks[0])
         batches = own[_ATTRIBUTE] = own.get(_ATTRIBUTE) or Batches()
         states = [each.state for each in self.inputs_and_outputs.requests_in_batch]
         batches.most_steps = max((each.max_new_tokens or 1 << 20) - each.generated_len() for each in states)
@@ -84,6 +86,20 @@ def _put_off(build: Function) -> Function:
         batches.build_mask = functools.partial(build, attention_mask.detach(), *args, **kwargs)
 
     return run
+
+
+def _listing_pages(prepare: Function) -> Function:
+    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not any(getattr(vars(mask).get(_ATTRIBUTE), "was_replayed", False) for mask in _masks_of(self)):
+            return prepare(self, *args, **kwargs)
+        with listed_by_page(self):
+            return prepare(self, *args, **kwargs)
+
+    return run
+
+
+def _masks_of(inputs: Any) -> list[Any]:
+    return list((getattr(inputs, "attention_mask", None) or {}).values())
 
 
 def _collecting_if_needed(module: ModuleType, stop: Function) -> Function:
