@@ -1,9 +1,11 @@
-"""What must hold of the values in a checkpoint's packed layers. It needs no model, so it comes before any loader."""
+"""What must hold of the values in a checkpoint's packed layers. Most of it is checked before any loader runs."""
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -18,7 +20,7 @@ _ALL_ZEROS = "is all zeros"
 
 
 def faults_in_values(checkpoint: Checkpoint, scheme: Scheme) -> Iterator[str]:
-    """Reads the scales, the zero points and g_idx. Any bits are valid as codes, so the bulk of the file is not read."""
+    """Reads the scales, the zero points and g_idx. The codes, which are the bulk of the file, are not read."""
     where = f" in {checkpoint.entry}" if checkpoint.entry else ""
     for layer, tensors in checkpoint.packed_layers.items():
         names = scheme.tensor_names
@@ -34,6 +36,25 @@ def faults_in_values(checkpoint: Checkpoint, scheme: Scheme) -> Iterator[str]:
             yield f"{layer}.{names['g_idx']}{where} is all zeros, but the settings say act-order (desc_act)"
 
 
+def faults_in_codes(codes: Iterable[tuple[str, Tensor]]) -> Iterator[str]:
+    """By their layers' keys. Only FP8 has codes that stand for no number, and our kernels would read those as 480.
+
+    It reads them all, so a load asks once they are on their device, and waits for each device only once.
+    """
+    by_device: dict[torch.device, dict[str, Tensor]] = defaultdict(dict)
+    for layer, tensor in codes:
+        if tensor.dtype is E4M3 and tensor.numel() and not tensor.is_meta:
+            by_device[tensor.device][layer] = _holds_nan(tensor)
+    for found in by_device.values():
+        for layer in itertools.compress(found, torch.stack(list(found.values())).tolist()):
+            yield f"{layer}.weight holds NaN"
+
+
+def _holds_nan(e4m3: Tensor) -> Tensor:
+    """NaN has all its bits set, but for a sign."""
+    return (e4m3.view(torch.uint8).amax() == 0xFF) | (e4m3.view(torch.int8).amax() == 0x7F)
+
+
 def _is_blank(checkpoint: Checkpoint, layer: str) -> bool:
     """A weight of zeros may have scales of 0 in FP8 or FP4, whose codes then are 0 too."""
     if CODES not in checkpoint.packed_layers[layer]:
@@ -45,10 +66,10 @@ def _is_blank(checkpoint: Checkpoint, layer: str) -> bool:
 def _fault_in_floats(tensor: Tensor) -> str | None:
     if tensor.is_meta or not tensor.numel():
         return None
-    if tensor.dtype in (E4M3, *E8M0):  # in which NaN has all its bits set, but for a sign
-        byte = int(tensor.view(torch.uint8).max())
-        is_nan = byte == 0xFF or (tensor.dtype is E4M3 and int(tensor.view(torch.int8).max()) == 0x7F)
-        return "holds NaN" if is_nan else _ALL_ZEROS if byte == 0 and tensor.dtype is E4M3 else None
+    if tensor.dtype is E4M3:
+        return "holds NaN" if _holds_nan(tensor) else None if tensor.view(torch.uint8).amax() else _ALL_ZEROS
+    if tensor.dtype in E8M0:
+        return "holds NaN" if tensor.view(torch.uint8).amax() == 0xFF else None
     if not tensor.is_floating_point() or tensor.element_size() == 1:  # a wrong type is named with the shapes
         return None
     lowest, highest = map(float, torch.aminmax(tensor))

@@ -7,7 +7,7 @@
     E8M0      |       exponent        |    2 ** (byte - 127)
               +-----------------------+
 
-E4M3's two NaNs, which no quantizer writes, read as 480 and -480.
+E4M3's two NaNs, which no quantizer writes, read as 480 and -480. A checkpoint that holds one is refused.
 """
 
 from __future__ import annotations

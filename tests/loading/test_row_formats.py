@@ -145,15 +145,25 @@ def test_modelopts_settings_in_their_own_file_alone(tmp_path):
     assert json.loads((tmp_path / "saved/hf_quant_config.json").read_text()) == settings
 
 
-def nan_in(scales):
-    scales.view(torch.uint8)[0, 0] = 0x7F
-    return scales
+def nan_in(tensor, code=0x7F):
+    tensor.view(torch.uint8)[-1, -1] = code
+    return tensor
+
+
+def test_nan_among_codes_that_stay_on_disk(tmp_path):
+    checkpoint = make_with(fp8(), tmp_path / "model")
+    with checkpoint.editing_tensors() as tensors:
+        nan_in(tensors["model.layers.1.mlp.up_proj.weight"])
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.up_proj\.weight holds NaN"):
+        checkpoint.load(device_map=ON_DISK, offload_folder=tmp_path / "offload")
 
 
 @pytest.mark.parametrize(
     ("writer", "changes", "error"),
     [
         (fp8(fmt="e5m2"), {}, "fmt is 'e5m2'"),
+        (fp8(), {"weight": nan_in}, r"up_proj\.weight holds NaN"),
+        (fp8(), {"weight": lambda codes: nan_in(codes, 0xFF)}, r"up_proj\.weight holds NaN"),
         (fp8(smoothing=True), {}, "smoothing is True"),
         (fp8(weight_block_size=[32]), {}, r"weight_block_size is \[32\]"),
         (fp8(weight_block_size=[16, 16]), {}, r"weight_scale_inv has shape \(2, 4\).*each 16 by 16"),

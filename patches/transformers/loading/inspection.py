@@ -22,7 +22,9 @@ from compat_patches.checkpoints.limits import faults_of_counts
 from compat_patches.checkpoints.patterns import faults_of_patterns
 from compat_patches.checkpoints.settings import declared_in, method_of
 from compat_patches.checkpoints.source import CONFIG, Source
+from compat_patches.checkpoints.values import faults_in_codes
 from compat_patches.formats import RowLayout
+from compat_patches.formats.storage import CODES
 from compat_patches.passes.memory import free_bytes
 
 from ..._shared.hub import base_model, require_base_in_reach, source_for
@@ -148,6 +150,10 @@ def _inspect_for_upstream(source: Source, checkpoint: Checkpoint, reason: str, r
         result.memory_bytes = memory_of(model)
 
 
+def _codes_in(checkpoint: Checkpoint) -> Iterator[tuple[str, Any]]:
+    return ((layer, tensors[CODES]) for layer, tensors in checkpoint.packed_layers.items() if CODES in tensors)
+
+
 def _inspect_packed(found: Found, result: Inspection) -> None:
     scheme, checkpoint = found.scheme, found.checkpoint
     result.format, result.writer = _format(scheme), scheme.writer
@@ -158,7 +164,9 @@ def _inspect_packed(found: Found, result: Inspection) -> None:
     if checkpoint.tensors:
         scheme = (found := found.with_weights()).scheme
         result.format = _format(scheme)
-        result.faults += [] if of_settings else found.faults_of_values()
+        result.faults += (
+            [] if of_settings else [*found.faults_of_values(), *faults_in_codes(_codes_in(found.checkpoint))]
+        )
     reason = why_not_upstream(found)
     result.loader = _OURS if reason else _UPSTREAM
     result.loader_reason = f"transformers' loader is passed over: {reason}" if reason else why_upstream(found)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers.utils.quantization_config import QuantizationConfigMixin, QuantizationMethod
 
 from compat_patches.checkpoints.build import PackedLayer
@@ -16,8 +17,10 @@ from compat_patches.checkpoints.checks import refuse
 from compat_patches.checkpoints.dialects import NoPlace
 from compat_patches.checkpoints.files import Checkpoint
 from compat_patches.checkpoints.fill import Place, fill
+from compat_patches.checkpoints.values import faults_in_codes
 from compat_patches.editor import Function
 from compat_patches.engine.versions import is_at_least
+from compat_patches.formats.minifloats import E4M3
 from compat_patches.formats.storage import CODES
 from compat_patches.torch_internals import without_function_modes
 
@@ -120,6 +123,7 @@ class PackedQuantizer(BaseQuantizer):
         outcome = release.read_outcome(returned)
         for batch in _with_values(ours, checkpoint):
             fill(fill_shares(model, batch, outcome.missing))
+        refuse(*faults_in_codes(_codes_of(layers, {layer.path for layer, _ in ours}, checkpoint)))
         for bias in (layer.module.bias for layer in layers if "bias" in layer.tensors):
             vars(bias)["_is_hf_initialized"] = True  # or its parent may give it random values, as Falcon-Mamba's does
 
@@ -155,6 +159,18 @@ def _with_values(layers: Sequence[Placed], checkpoint: Checkpoint) -> Iterator[S
             (x._replace(tensors={name: read.get(f"{x.key}.{name}", held) for name, held in x.tensors.items()}), place)
             for x, place in batch
         ]
+
+
+def _codes_of(layers: list[PackedLayer], filled: set[str], checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
+    """Those of FP8, where the load has put them: this process's share on its device, or else the file's."""
+    for layer in layers:
+        if getattr(layer.tensors.get(CODES), "dtype", None) is not E4M3:
+            continue
+        if layer.path in filled:
+            codes: Any = layer.module.codes
+            yield layer.key, codes.to_local() if hasattr(codes, "to_local") else codes
+        else:
+            yield layer.key, checkpoint.read([key := f"{layer.key}.{CODES}"])[key]
 
 
 def _is_in_a_file(layer: PackedLayer, name: str, names: Mapping[str, str], checkpoint: Checkpoint) -> bool:
