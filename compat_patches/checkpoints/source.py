@@ -15,6 +15,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 # auto-round writes the last as a copy of what config.json says, so it is not looked for where that says nothing.
 SETTINGS_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json")
 SHARD = re.compile(r"-\d+-of-\d+\.(safetensors|bin)$")
+_DECLARATION = (b'"quantization_config"', b"\\u005", b"\\u006", b"\\u007")  # JSON may spell a letter as an escape
 
 
 class Unreachable(OSError):
@@ -84,3 +85,11 @@ def lone_weights(files: list[str]) -> list[str]:
     """The only safetensors file, whatever its name, unless it is one shard of several."""
     found = [file for file in files if file.endswith(".safetensors")]
     return found if len(found) == 1 and (not SHARD.search(found[0]) or "-of-00001." in found[0]) else []
+
+
+def may_be_quantized(path: Path) -> bool:
+    """Told without parsing, since a dense model's config has no limits."""
+    with path.open("rb") as file:
+        blocks = iter(lambda: file.read(MAX_SETTINGS_BYTES), b"")
+        is_declared = any(sign in block for block in blocks for sign in _DECLARATION)
+    return is_declared or any(path.with_name(name).is_file() for name in SETTINGS_FILES)

@@ -11,6 +11,7 @@ from torch import nn
 from compat_patches.editor import Editor, Function
 
 from .._shared.quantizing.refusals import require_finite, require_other_folder, require_packable
+from .._shared.replaced_folder import loading_one_model
 from .block_layers import block_layers, is_packed
 from .loading import checking_checkpoint
 
@@ -19,6 +20,7 @@ def install(module: ModuleType, editor: Editor) -> None:
     editor.wrap("BaseGPTQForCausalLM.quantize", _checking_input, ("self", "examples"))
     editor.wrap("BaseGPTQForCausalLM.save_quantized", _checking_result, ("self", "save_dir"))
     editor.wrap("BaseGPTQForCausalLM.from_quantized", functools.partial(checking_checkpoint, module))
+    editor.wrap("BaseGPTQForCausalLM.from_quantized", functools.partial(loading_one_model, tries=1))
 
 
 def _checking_input(original: Function) -> Function:

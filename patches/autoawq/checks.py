@@ -12,6 +12,7 @@ from torch import nn
 from compat_patches.editor import Editor, Function
 
 from .._shared.quantizing.refusals import require_finite, require_other_folder, require_packable
+from .._shared.replaced_folder import loading_one_model
 from .._shared.scoped import bound, substituted
 from ..transformers.loading.library_checks import check_before_loading
 
@@ -43,6 +44,7 @@ def before_saving_and_loading(module: ModuleType, editor: Editor) -> None:
         return from_quantized
 
     editor.wrap("BaseAWQForCausalLM.from_quantized", loader)
+    editor.wrap("BaseAWQForCausalLM.from_quantized", lambda original: loading_one_model(original, tries=1))
     editor.wrap("BaseAWQForCausalLM.save_quantized", _checking_result, ("self", "save_dir"))
 
 

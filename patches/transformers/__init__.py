@@ -80,6 +80,7 @@ PATCHES = (
         fixes={
             "transformers.modeling_utils": "loading.hooks:install",
             "transformers.configuration_utils": "config_files:install",
+            "transformers.models.auto.modeling_auto": "config_files:guard_auto_classes",
             "transformers.conversion_mapping": "moe.unfuse:keep_separate",
         },
         probe=".probes.loading:load_quantized",

@@ -14,6 +14,7 @@ class Hub(ThreadingHTTPServer):
         self.repositories = {}  # a name -> a folder for each commit
         self.failing = set()  # the files that get a 503, or "*"
         self.pushes = {}  # a file -> the commit that lands while it is downloaded
+        self.early_pushes = {}  # the same, but it lands just before
         self.requests = []  # the method and the file. Part of a file counts as "RANGE"
 
     def downloads(self, suffix):
@@ -30,6 +31,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.send(503)
         if name not in hub.repositories:
             return self.send(404, X_Error_Code="RepoNotFound")
+        if self.command == "GET" and file in hub.early_pushes:
+            hub.repositories[name].append(hub.early_pushes.pop(file))
         commits = {str(number + 1) * 40: Path(folder) for number, folder in enumerate(hub.repositories[name])}
         commit = next(filter(commits.get, parts), max(commits))
         if is_api:

@@ -85,6 +85,16 @@ def a_push_during_the_download_changes_nothing(hub, folder):
             (first if model.config.initializer_range == 0.1 else second).check(model)
 
 
+def a_push_between_the_two_requests_for_the_config_changes_nothing(hub, folder):
+    """The two configs are equally long, or the Hub's client would notice."""
+    first, second = make(folder / "first"), make(folder / "second", initializer_range=0.2, hidden_act="relu")
+    for kind in CLASSES:
+        published, hub.early_pushes = _publish(hub, first, kind.__name__), {"config.json": second.folder}
+        first.check(kind.from_pretrained(published.folder))
+        assert not hub.early_pushes
+        first.check(kind.from_pretrained(published.folder, revision="1" * 40, local_files_only=True))
+
+
 def a_dense_load_makes_no_more_requests(hub, folder):
     tiny_model().save_pretrained(folder)
     for kind in CLASSES:

@@ -15,6 +15,7 @@ from transformers.quantizers import auto, base
 
 from compat_patches.editor import Editor, Function
 
+from ..._shared.replaced_folder import loading_one_model
 from ..._shared.scoped import bound
 from .attempt import current_attempt
 from .quantizer import PackedQuantizer
@@ -27,6 +28,7 @@ _KINDS = (".safetensors", ".safetensors.index.json", ".bin", ".bin.index.json")
 def install(module: ModuleType, editor: Editor) -> None:
     editor.remark = describe_routes
     editor.wrap("PreTrainedModel.from_pretrained", _choosing_a_route, ("cls", "pretrained_model_name_or_path"))
+    editor.wrap("PreTrainedModel.from_pretrained", loading_one_model)
     editor.wrap("PreTrainedModel._load_pretrained_model", _watching_weights)
     editor.wrap("PreTrainedModel.save_pretrained", saving_safely, ("self", "save_directory"))
     for cast in ("half", "float"):
