@@ -170,6 +170,14 @@ PATCHES = (
         errors=("assert N > 0 and K > 0 and M > 0",),
     ),
     Patch(
+        id="autoawq.strided-input",
+        symptom="A layer is silently wrong for an input that is not contiguous, such as each sequence's last token.",
+        cause="AutoAWQ's kernels ignore the input's strides.",
+        upstream=f"{_SOURCE}/modules/triton/gemm.py",
+        fixes={f"awq.modules.linear.{name}": "strided_input:install" for name in _LINEARS},
+        probe=".probes.autoawq:strided_input",
+    ),
+    Patch(
         id="autoawq.fast-kernel",
         symptom="A 4-bit model is slower than fp16, or silently wrong for an input that is not contiguous.",
         cause="AutoAWQ's Triton kernel ignores strides, sums in fp16, and casts bf16 to fp16.",

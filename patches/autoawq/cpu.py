@@ -49,9 +49,7 @@ def multiply_without_a_gpu(module: ModuleType, editor: Editor) -> None:
 
     def on_the_cpu(original: Function) -> Function:
         def forward(self: Any, x: torch.Tensor) -> Any:
-            if self.qweight.is_cpu:
-                return packed_forward(self, x, weight_of_layer)
-            return original(self, x.contiguous())  # its Triton kernel ignores the input's strides
+            return packed_forward(self, x, weight_of_layer) if self.qweight.is_cpu else original(self, x)
 
         return forward
 

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -50,8 +51,22 @@ def empty_input() -> None:
         assert out.shape == (1, 0, N), f"the output's shape is {tuple(out.shape)}"
 
 
+def strided_input() -> None:
+    without("autoawq.fast-kernel")
+    gemm, (layer, _), given = upstream("awq.modules.linear.gemm"), _gemm_layer(), []
+
+    def multiply(x: torch.Tensor, *_: Any) -> torch.Tensor:
+        given.append(x)
+        return x.new_empty(*x.shape[:-1], N)
+
+    vars(gemm)["WQLinearMMFunction"] = SimpleNamespace(apply=multiply)
+    layer.to("meta")(torch.empty(3, 5, K, dtype=torch.float16, device="meta")[:, -1:])
+    assert given[0].is_contiguous(), "the kernel gets an input that is not contiguous"
+
+
 def fast_kernel() -> None:
     """On a GPU upstream misreads the last token of each sequence. On the CPU it does not run."""
+    without("autoawq.strided-input")
     device = best_device()
     if device != "cpu" and getattr(upstream("awq.modules.linear.gemm"), "awq_ext", None) is not None:
         raise CannotCheck("without the patch, awq_ext serves these layers here")

@@ -116,8 +116,9 @@ def test_a_compiled_extension_runs_if_it_is_asked_for_or_ours_cannot(patches, mo
     assert (copy.deepcopy(layer)(x) == 7).all()
 
 
-def test_upstreams_triton_kernel_gets_a_contiguous_input(patches, monkeypatch):
-    patches(COMPAT_PATCHES_KERNELS="upstream")
+@pytest.mark.parametrize("variables", [{"KERNELS": "upstream"}, {"DISABLE": "autoawq.fast-kernel,autoawq.cpu"}])
+def test_upstreams_triton_kernel_gets_a_contiguous_input(variables, patches, monkeypatch):
+    patches(**{f"COMPAT_PATCHES_{name}": value for name, value in variables.items()})
     module, given = upstream("awq.modules.linear.gemm"), []
     monkeypatch.setattr(module, "awq_ext", None)
     monkeypatch.setattr(module, "TRITON_AVAILABLE", True, raising=False)
