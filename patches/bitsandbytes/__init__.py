@@ -40,6 +40,14 @@ PATCHES = (
         caveats=((_MISMATCH, "That holds if the report's mismatches are in experts or routers."),),
     ),
     Patch(
+        id="bitsandbytes.read-weights",
+        symptom="Some families, such as LongCat, write nonsense in 8 bits, or stop at a mismatch of shapes in 4.",
+        cause="Their code reads a layer's `weight` itself and gets the codes, or casts an input to the codes' dtype.",
+        upstream=f"{_TRANSFORMERS}/models/longcat_flash/modeling_longcat_flash.py",
+        fixes=dict.fromkeys(_QUANTIZERS, "read_weights:install"),
+        probe=".probes.bitsandbytes:read_weights",
+    ),
+    Patch(
         id="bitsandbytes.saving",
         symptom="A model that was loaded from a quantized checkpoint cannot be saved: NotImplementedError.",
         cause="transformers 5 reverses every step of the load, and the one that reads bitsandbytes' tensors has no "

@@ -90,16 +90,7 @@ class _FourBits:
             return None
         if tuple(state.shape) != (self.out_features, self.in_features):  # it takes a transposed weight too
             return None
-        tensors, nested = {"codes": self.weight, "absmax": state.absmax}, state.state2
-        if nested is not None:
-            tensors.update({"nested_table": nested.code, "nested_absmax": nested.absmax, "nested_offset": state.offset})
-        layout = BnbLayout(
-            *(4, self.in_features, self.out_features, state.blocksize),
-            is_nf4=int(state.quant_type == "nf4"),
-            nested_size=0 if nested is None else nested.blocksize,
-            storage_bytes=self.weight.element_size(),
-        )
-        return _if_it_fits(PackedWeight(layout, tensors, self.bias))
+        return _if_it_fits(four_bit_weight(self.weight, state, self.bias))
 
     def kernel_dtype(self: Any, dtype: torch.dtype) -> torch.dtype | None:
         """Our sums are float32 anyway, so a 16-bit input need not be widened for them."""
@@ -136,6 +127,19 @@ class _EightBits:
         weight = self.weight
         holder = self.state if getattr(weight, "CB", None) is None else weight
         return [self.state.has_fp16_weights, holder.CB, holder.SCB]
+
+
+def four_bit_weight(codes: Tensor, state: Any, bias: Tensor | None = None) -> PackedWeight:
+    tensors, nested = {"codes": codes, "absmax": state.absmax}, state.state2
+    if nested is not None:
+        tensors.update({"nested_table": nested.code, "nested_absmax": nested.absmax, "nested_offset": state.offset})
+    layout = BnbLayout(
+        *(4, state.shape[1], state.shape[0], state.blocksize),
+        is_nf4=int(state.quant_type == "nf4"),
+        nested_size=0 if nested is None else nested.blocksize,
+        storage_bytes=codes.element_size(),
+    )
+    return PackedWeight(layout, tensors, bias)
 
 
 def _quant_state(layer: Any) -> Any:

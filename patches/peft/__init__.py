@@ -54,4 +54,16 @@ PATCHES = (
             ),
         ),
     ),
+    Patch(
+        id="peft.bitsandbytes-merge",
+        symptom="After `merge_and_unload()`, a model in 4 or 8 bits has lost much of its fine-tuning. "
+        "`unmerge_adapter()` does not give the base back.",
+        cause="PEFT rounds each merged weight to the nearest value, which for a small change is the old one.",
+        upstream="https://github.com/huggingface/peft/blob/main/src/peft/tuners/lora/bnb.py",
+        fixes={
+            "bitsandbytes.nn.modules": "requantizing:round_without_bias",
+            **dict.fromkeys(("peft.tuners.*.bnb", "peft.tuners.*.layer"), "requantizing:watch_merges"),
+        },
+        probe=".probes.bitsandbytes:merge",
+    ),
 )

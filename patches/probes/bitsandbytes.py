@@ -44,6 +44,35 @@ def moe_checkpoints() -> None:
     assert_logits(logits(load(folder)), expected, "the checkpoint")
 
 
+def read_weights() -> None:
+    _require_bitsandbytes()
+    folder, settings = tempfile.mkdtemp(), transformers.BitsAndBytesConfig(load_in_8bit=True)  # type: ignore[no-untyped-call]
+    dense = _ReadsAWeight(transformers.LlamaConfig(hidden_size=64, tie_word_embeddings=False))
+    dense.save_pretrained(folder)
+    options: Any = {"torch_dtype": torch.float16, "device_map": best_device(), "quantization_config": settings}
+    model, x = _ReadsAWeight.from_pretrained(folder, **options), torch.randn(8, 64)
+    assert_close(model(x.half().to(best_device())), dense(x), "the product with the router's weight")
+
+
+def merge() -> None:
+    bnb, peft = upstream("bitsandbytes"), upstream("peft")
+    if not peft_can_merge():
+        raise CannotCheck("this PEFT merges only on a GPU")
+    torch.manual_seed(0)
+    base: Any = torch.nn.Sequential(bnb.nn.Linear4bit(256, 256, bias=False, quant_type="nf4")).to(best_device())
+    base.is_loaded_in_4bit = True
+
+    def values() -> Tensor:
+        return bnb.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state)  # type: ignore[no-any-return]
+
+    layer, config = base[0], peft.LoraConfig(r=8, lora_alpha=0.1, target_modules=["0"], init_lora_weights=False)
+    before, model = values(), peft.get_peft_model(base, config)
+    change = base[0].get_delta_weight("default").detach()
+    model.merge_and_unload()
+    kept = float(((values() - before) * change).sum() / change.square().sum())
+    assert abs(kept - 1) < 0.1, f"the merged weight holds {kept:.0%} of the adapter"
+
+
 def saving() -> None:
     _require_bitsandbytes()
     first, second = (Path(tempfile.mkdtemp()) for _ in range(2))
@@ -56,6 +85,16 @@ def keywords() -> None:
     _require_bitsandbytes()
     model = load(_dense_folder("llama"), load_in_4bit=True, bnb_4bit_quant_type="nf4")
     assert model.model.layers[0].mlp.up_proj.weight.quant_state.quant_type == "nf4", "a keyword was ignored"
+
+
+def peft_can_merge() -> bool:
+    weight = upstream("bitsandbytes").nn.Params4bit(torch.ones(2, 64), quant_type="nf4", compress_statistics=False)
+    weight = weight.to(best_device())
+    try:
+        upstream("peft.utils.integrations").dequantize_bnb_weight(weight, weight.quant_state)
+    except (RuntimeError, AssertionError):  # an old one moves the weight to a GPU first
+        return False
+    return True
 
 
 def write_as_transformers_4(folder: Path, family: str, **settings: Any) -> Tensor:
@@ -83,6 +122,20 @@ def write_as_transformers_4(folder: Path, family: str, **settings: Any) -> Tenso
 def load(folder: Path, dtype: torch.dtype = torch.float16, **options: Any) -> Any:
     options = {"torch_dtype": dtype, "device_map": best_device(), **options}
     return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+
+
+class _ReadsAWeight(transformers.PreTrainedModel):  # type: ignore[no-untyped-call]
+    """As LongCat's router does."""
+
+    config_class = transformers.LlamaConfig
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.router, self.lm_head = torch.nn.Linear(64, 64, bias=False), torch.nn.Linear(64, 64)
+        self.post_init()  # type: ignore[no-untyped-call]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.nn.functional.linear(x.float(), self.router.weight.float())
 
 
 def _require_bitsandbytes() -> None:

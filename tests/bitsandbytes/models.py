@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import bitsandbytes as bnb
 import pytest
 import torch
@@ -35,6 +37,11 @@ def without_repacking(model):
     for layer in layers_of(model).values():
         layer.support_avx512bf16_for_cpu = False
     return model
+
+
+def without_compiling():
+    """On the CPU, recent releases of bitsandbytes compile their dequantizer for each shape."""
+    return torch.compiler.set_stance("force_eager") if hasattr(torch.compiler, "set_stance") else nullcontext()
 
 
 def layers_of(model):
