@@ -38,6 +38,13 @@ class GraniteBlock(nn.Module):
         return self.experts(rows, top_k_index, top_k_logits.softmax(1).type_as(rows)).view_as(layer_input), logits
 
 
+class GraniteBlockWithoutLogits(GraniteBlock):
+    """As transformers 5 calls it."""
+
+    def forward(self, layer_input: Tensor) -> Any:
+        return super().forward(layer_input)[0]
+
+
 class ParallelLinears(nn.ModuleList):
     """One projection of all of Granite's experts, as GPTQModel names it. The rows come sorted by expert."""
 
@@ -48,17 +55,25 @@ class ParallelLinears(nn.ModuleList):
 def separate_experts(model: nn.Module, checkpoint: Checkpoint, wanted: Callable[[str], bool]) -> None:
     """For an empty model. `wanted` gets the path of each module of stacked experts."""
     unfuse_experts(model, wanted)  # Llama 4
-    is_by_projection = any(".input_linear." in layer for layer in checkpoint.packed_layers)
+    separate_granites_experts(model, checkpoint, GraniteBlock)
     for path, parent in list(model.named_modules()):
         for name, child in parent._modules.items():
-            kind = type(child).__name__
-            if kind in ("GptOssExperts", "Qwen3VLMoeTextExperts") and wanted(f"{path}.{name}"):
+            if type(child).__name__ in ("GptOssExperts", "Qwen3VLMoeTextExperts") and wanted(f"{path}.{name}"):
                 parent._modules[name] = experts = _of_stacks(child)
                 vars(experts)["fused_path"] = f"{path}.{name}"
-            elif kind.startswith("GraniteMoe") and kind.endswith("ParallelExperts") and is_by_projection:
+
+
+def separate_granites_experts(model: nn.Module, checkpoint: Checkpoint, block_class: type[GraniteBlock]) -> None:
+    """The first releases of transformers 5 still have this interface."""
+    is_by_projection = any(".input_linear." in layer for layer in checkpoint.packed_layers)
+    for parent in list(model.modules()):
+        for name, child in parent._modules.items():
+            if not type(child).__name__.startswith("GraniteMoe"):
+                continue
+            if is_by_projection and type(child).__name__.endswith("ParallelExperts"):
                 parent._modules[name] = _parallel_linears(child)
-            elif kind.startswith("GraniteMoe") and kind.endswith("MoE") and not is_by_projection:
-                parent._modules[name] = _granite_block(child)
+            elif not is_by_projection and hasattr(child, "router") and hasattr(child, "output_linear"):
+                parent._modules[name] = block_class(child.router, _granites_experts(child))
 
 
 def _of_stacks(fused: Any) -> Experts:
@@ -76,11 +91,10 @@ def clamped_swiglu(gate_up: Tensor, alpha: float, limit: float) -> Tensor:
     return gate * torch.sigmoid(alpha * gate) * (up + 1)
 
 
-def _granite_block(block: Any) -> GraniteBlock:
+def _granites_experts(block: Any) -> Experts:
     count, hidden, inner = block.output_linear.weight.shape
     projections = _projections(hidden, inner, block.output_linear.weight, bias=False)
-    experts = Experts(GatedExpert(projections(), copy.copy(block.activation)) for _ in range(count))
-    return GraniteBlock(block.router, experts)
+    return Experts(GatedExpert(projections(), copy.copy(block.activation)) for _ in range(count))
 
 
 def _parallel_linears(fused: Any) -> ParallelLinears:

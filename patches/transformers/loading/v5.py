@@ -18,11 +18,13 @@ from compat_patches.checkpoints.files import Checkpoint
 from ..moe.unfuse import unfuse_experts, upstream_conversions
 from . import v4
 from .upstream import LoadOutcome
+from .v4_experts import GraniteBlockWithoutLogits, separate_granites_experts
 from .withhold import withholding
 
 
 def separate_experts(model: Any, checkpoint: Checkpoint, wanted: Callable[[str], bool]) -> None:
     unfuse_experts(model, wanted)
+    separate_granites_experts(model, checkpoint, GraniteBlockWithoutLogits)
 
 
 def read_outcome(returned: Any) -> LoadOutcome:
