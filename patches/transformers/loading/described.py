@@ -50,6 +50,9 @@ def empty_model(source: Source) -> Any:
     dtype = getattr(config, "dtype", None) or getattr(config, "torch_dtype", None) or torch.float16
     with torch.device("meta"):
         if saved_by is not None and isinstance(config, saved_by.config_class):
-            return saved_by._from_config(config, torch_dtype=dtype)
-        auto_class = getattr(transformers, max(own_classes, key=len, default="AutoModelForCausalLM"))
-        return auto_class.from_config(config, torch_dtype=dtype, trust_remote_code=source.options["trust_remote_code"])
+            model = saved_by._from_config(config, torch_dtype=dtype)
+        else:
+            auto = getattr(transformers, max(own_classes, key=len, default="AutoModelForCausalLM"))
+            model = auto.from_config(config, torch_dtype=dtype, trust_remote_code=source.options["trust_remote_code"])
+    model.tie_weights()  # which transformers 5.0 leaves out on the meta device
+    return model
