@@ -29,7 +29,7 @@ MOE = {
     "qwen3_moe": {},
     "olmoe": {},
     "phimoe": {},
-    "jamba": {"attn_layer_period": 1, "attn_layer_offset": 0, "use_mamba_kernels": False},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "mamba_dt_rank": 32, "use_mamba_kernels": False},
     "glm4_moe": _DEEPSEEK,
     "deepseek_v3": {**_DEEPSEEK, **_LATENT},
 }
