@@ -9,8 +9,9 @@ import torch
 
 from compat_patches.record import CannotCheck
 
+from .._shared.quantizing.saved_config import editing_config
 from .conditions import best_device, upstream, without
-from .tiny import TOKENS, assert_logits, logits, write_checkpoint
+from .tiny import TOKENS, assert_logits, logits, save_tiny_model, write_checkpoint
 
 
 def load_quantized() -> None:
@@ -29,6 +30,12 @@ def newer_config() -> None:
     config = upstream("transformers").AutoConfig.from_pretrained(folder)
     theta = config.rope_theta if "rope_theta" in vars(config) else config.rope_parameters["rope_theta"]
     assert theta == 5e5, f"rope_theta is read as {theta:g}, not 500000"
+    with editing_config(folder := save_tiny_model()) as saved:
+        saved["quantization_config"] = None
+    try:
+        _load(folder)
+    except AttributeError as error:
+        raise AssertionError(f"a null quantization_config stops the load: {error}") from None
 
 
 def quantized_lora() -> None:

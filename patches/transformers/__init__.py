@@ -134,8 +134,9 @@ PATCHES = (
     ),
     Patch(
         id="transformers.newer-config",
-        symptom="A quantized model that was saved on transformers 5 is silently wrong on 4.",
-        cause="transformers 4 does not know `rope_parameters`, and takes its default for `rope_theta`.",
+        symptom="A quantized model that a newer transformers saved is silently wrong, or does not load.",
+        cause="transformers 4 does not know `rope_parameters`, and takes its default for `rope_theta`. Up to 5.0 it "
+        "misses Qwen3-MoE's `num_local_experts`, and later releases still fail on a null `quantization_config`.",
         upstream="https://github.com/huggingface/transformers/blob/main/src/transformers/modeling_rope_utils.py",
         fixes={"transformers.configuration_utils": "newer_config:install"},
         probe=".probes.loading:newer_config",

@@ -1,4 +1,4 @@
-"""Lets transformers 4 read the config of a quantized model that 5 has saved."""
+"""Lets an older transformers read the config of a quantized model that a newer one has saved."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from compat_patches.editor import Editor, Function
+from compat_patches.engine.versions import is_at_least
 
 from .._shared.quantizing.saved_config import add_older_names
 
@@ -15,12 +16,14 @@ def install(module: ModuleType, editor: Editor) -> None:
 
 
 def _translating(original: Function) -> Function:
+    lacks_newer_names = not is_at_least("transformers", "5.1")
+
     def from_dict(cls: type, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         quantization = config_dict.get("quantization_config")
-        if isinstance(quantization, dict) and quantization:
+        if isinstance(quantization, dict) and quantization and lacks_newer_names:
             config_dict = dict(config_dict)
             add_older_names(config_dict)
-        elif quantization is None:  # 4 fails on a null one, which 5 takes for none
+        elif quantization is None:  # these releases fail on a null one, which later ones take for none
             config_dict.pop("quantization_config", None)
         return original(cls, config_dict, **kwargs)
 
