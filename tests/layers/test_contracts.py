@@ -16,6 +16,7 @@ from torch import nn
 from torch.func import functional_call
 
 from compat_patches.formats.form import AS_STORED
+from compat_patches.layers.held import lock
 from compat_patches.layers.linear import QuantizedLinear
 from compat_patches.passes.shard import hand_to_fsdp
 
@@ -139,15 +140,15 @@ def test_ctrl_c_at_any_line_of_a_conversion_loses_nothing(case):
             nonlocal line
             if not frame.f_code.co_filename.endswith(("held.py", "holder.py")):
                 return None
-            if event == "line" and (line := line - 1) < 0 and "with " not in source_of(frame):
+            if event == "line" and (line := line - 1) < 0 and a_signal_can_come(frame):
                 raise KeyboardInterrupt
             return trace
 
         return trace
 
-    def source_of(frame):
-        """A signal cannot come between a block's end and the release of its lock, but a tracer can."""
-        return linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+    def a_signal_can_come(frame):
+        """A tracer also stops at a block's end and at a bare `try`, where an error would not release the lock."""
+        return not linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip().startswith(("with ", "try:"))
 
     for line in range(10_000):
         layer = QuantizedLinear.of_stored(case.stored.storage, case.on_device(case.stored))
@@ -162,5 +163,6 @@ def test_ctrl_c_at_any_line_of_a_conversion_loses_nothing(case):
         finally:
             sys.settrace(before)
         assert_holds(layer.state_dict(), case.stored.tensors)
+        assert not lock._is_owned()
     assert line > 50
     case.check(layer)
