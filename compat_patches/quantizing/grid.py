@@ -22,7 +22,7 @@ class Grid(NamedTuple):
     lowest: Tensor  # the zero point, negated
     highest: Tensor
 
-    def of(self, group: int) -> Grid:
+    def of(self, group: int | Tensor) -> Grid:
         return Grid(self.scales[group], self.lowest[group], self.highest[group])
 
     def nearest_levels(self, weight: Tensor) -> Tensor:

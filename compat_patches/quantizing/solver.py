@@ -13,6 +13,7 @@ This gives the codes of the paper's algorithm, which factorizes the inverse of H
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -23,10 +24,13 @@ from ..formats import PackedWeight
 from .grid import Grid, fit_grid
 from .hessian import Factor
 from .recipe import Recipe
+from .stochastic import goes_up
 
 _BLOCK_K = 128  # rows that get the errors of all earlier blocks in one matrix product
 _MOST_GAIN = 256.0
 _BISECTIONS = 8
+_SAMPLE_ROWS = 256
+_CROWDED = 0.15  # the mean cosine of the phase, where rounding to nearest loses a third of an update
 
 
 class Solution(NamedTuple):
@@ -54,15 +58,22 @@ def solve(weight: Tensor, factor: Factor | None, recipe: Recipe, update: Tensor 
     back = order.argsort()
     grid = fit_grid(weight[by_group], None if factor is None else factor.costs[back][by_group], recipe)
 
-    def levels_of(target: Tensor) -> Tensor:
-        if factor is None:
-            groups = target.split(group_size)
-            return torch.cat([grid.of(group).nearest_levels(rows) for group, rows in enumerate(groups)])
-        return _with_feedback(target[order], factor.lower, grid, g_idx[order].tolist())[back]
+    if update is None:
+        update = _left_by_a_merge(weight, grid, g_idx)
 
-    if update is not None:
-        weight = _amplified(weight, update, factor, lambda target: levels_of(target) * grid.scales[g_idx])
-    codes = levels_of(weight).sub_(grid.lowest[g_idx])
+    def with_feedback(target: Tensor, lower: Tensor) -> Tensor:
+        return _with_feedback(target[order], lower, grid, g_idx[order].tolist())[back]
+
+    if factor is not None:
+        if update is not None:
+            weight = _amplified(weight, update, factor, lambda w: with_feedback(w, factor.lower) * grid.scales[g_idx])
+        levels = with_feedback(weight, factor.lower)
+    elif update is not None:
+        levels = _stochastic_levels(weight, update, grid.of(g_idx))
+    else:
+        groups = weight.split(group_size)
+        levels = torch.cat([grid.of(group).nearest_levels(rows) for group, rows in enumerate(groups)])
+    codes = levels.sub_(grid.lowest[g_idx])
     return Solution(codes.int(), grid.scales, -grid.lowest.int(), g_idx.int())
 
 
@@ -79,17 +90,37 @@ def _with_feedback(weight: Tensor, lower: Tensor, grid: Grid, groups: list[int])
     return levels
 
 
-def _amplified(weight: Tensor, update: Tensor, factor: Factor | None, rounded: Callable[[Tensor], Tensor]) -> Tensor:
+def _left_by_a_merge(weight: Tensor, grid: Grid, g_idx: Tensor) -> Tensor | None:
+    """The weight's distance from the grid, if it lies as near as only one does that was rounded to it before.
+
+    Other weights have no phase between two levels. But they crowd about zero, and the extremes define the grid.
+    """
+    sample = grid.of(g_idx[:_SAMPLE_ROWS])
+    levels = weight[:_SAMPLE_ROWS] / sample.scales
+    inner = levels[(levels.abs() > 0.5) & (levels > sample.lowest + 0.5) & (levels < sample.highest - 0.5)]
+    if (2 * math.pi * inner).cos().sum() <= _CROWDED * len(inner) + 4 * math.sqrt(len(inner)):
+        return None
+    whole = grid.of(g_idx)
+    return weight - whole.nearest_levels(weight) * whole.scales
+
+
+def _stochastic_levels(weight: Tensor, update: Tensor, grid: Grid) -> Tensor:
+    """`grid` has a row for each of the weight's. The draws differ from layer to layer, and not from run to run."""
+    below = (weight / grid.scales).floor_().clamp_(grid.lowest, grid.highest - 1)
+    generator = torch.Generator(weight.device).manual_seed(int(below.abs().sum()))
+    return below + goes_up(weight, update, below * grid.scales, grid.scales, generator)
+
+
+def _amplified(weight: Tensor, update: Tensor, factor: Factor, rounded: Callable[[Tensor], Tensor]) -> Tensor:
     """A weight whose rounding keeps the whole of `update`.
 
     An adapter moves a weight by a fraction of a step. If that weight lay on the grid, rounding puts it back there,
     and the adapter is gone. So we ask that each output's error be orthogonal to its update. By Lagrange, that means
-    rounding the weight with a multiple of the update added, and bisection finds the multiple.
+    rounding the weight with a multiple of the update added, and bisection finds the multiple. It needs the feedback:
+    without that, the same few inputs would err in every output, and ruin the model.
     """
-    direction = update
-    if factor is not None:  # orthogonal in the outputs, and not in the weights: H @ update
-        in_order = factor.lower.T @ (factor.costs[:, None] * (factor.lower @ update[factor.order]))
-        direction = in_order[factor.order.argsort()]
+    in_order = factor.lower.T @ (factor.costs[:, None] * (factor.lower @ update[factor.order]))
+    direction = in_order[factor.order.argsort()]  # H @ update: orthogonal in the outputs, and not in the weights
     low, high = torch.ones_like(weight[0]), torch.full_like(weight[0], _MOST_GAIN)
     for _ in range(_BISECTIONS):
         gain = (low * high).sqrt()

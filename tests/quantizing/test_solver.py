@@ -105,7 +105,15 @@ def test_a_small_update_of_rounded_weights_is_kept(size, is_calibrated, weight, 
         return float(((x @ (result - base)) * (x @ update)).sum()) / loss(x, update)
 
     assert 0.8 < kept(rounded(base + update, factor, update=update)) < 1.25
-    assert is_calibrated or kept(rounded(base + update, factor)) < 0.5
+    assert 0.6 < kept(rounded(base + update, factor)) < 1.4, "as a merged model gives it"
+
+
+def test_the_errors_that_keep_an_update_do_not_line_up_with_it():
+    """The direction in which an adapter writes is the one that the model is most sensitive to."""
+    base, writes = rounded(0.05 * torch.randn(K, 1024), None), torch.randn(1024).sign()
+    update = 0.0003 * torch.randn(K, 1) * writes
+    error = rounded(base + update, None, update=update) - base - update
+    assert (error @ writes).norm() < 2 * error.norm()  # which it equals if they are independent
 
 
 def test_weights_beyond_float16_are_refused(weight):
