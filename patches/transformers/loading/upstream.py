@@ -9,7 +9,6 @@ from itertools import starmap
 from typing import Any, NamedTuple
 
 import torch
-from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from compat_patches.checkpoints.dialects import DIALECTS, Scheme
 from compat_patches.checkpoints.files import Checkpoint
@@ -49,6 +48,9 @@ def wish_for_upstream(method: str, declared: dict[str, Any], options: Mapping[st
 
 
 def missing_requirement(method: str) -> str | None:
+    # auto-gptq's patches import this file also on transformers 4.36, which has no quantizers.
+    from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+
     if method == "hqq" and is_at_least("transformers", "5"):
         return "it leaves HQQ's weights random"
     if method not in AUTO_QUANTIZER_MAPPING:
