@@ -23,6 +23,13 @@ from .v2_config import is_marked_v2
 _spare_biases: ContextVar[set[str] | None] = ContextVar("spare_biases", default=None)
 
 
+class _WrittenThrough(Overlay):
+    """auto-gptq 0.6 mends accelerate 0.25 by assigning to this module. Without that, the codes are cast to floats."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._target, name, value)
+
+
 def checking_checkpoint(module: ModuleType, original: Function) -> Function:
     accelerate, find_layers = module.accelerate, module.find_layers
 
@@ -39,7 +46,7 @@ def checking_checkpoint(module: ModuleType, original: Function) -> Function:
         if checked:
             _mend_zero_points(model, checked)
 
-    modeling = Overlay(accelerate.utils.modeling, load_checkpoint_in_model=load)
+    modeling = _WrittenThrough(accelerate.utils.modeling, load_checkpoint_in_model=load)
     watched = Overlay(accelerate, utils=Overlay(accelerate.utils, modeling=modeling))
 
     def from_quantized(*args: Any, **kwargs: Any) -> Any:
