@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..formats.affine import is_followed
@@ -19,6 +20,8 @@ Slot = tuple[dict[str, Any], str, Callable[[Any], Any]]
 _call = getattr(operator, "call", lambda function, value: function(value))  # from Python 3.11
 _identity = object.__hash__  # as telling as `id`, which takes five times as long once filelock has set its audit hook
 _stamp = operator.attrgetter("whole.held.stamp")
+# Before 2.2, torch makes a storage's Python object anew each time, and frees it without clearing its weak references.
+_STORAGES_LAST = torch.__version__ >= "2.2"
 
 
 def is_borrowed(module: object) -> bool:
@@ -51,7 +54,7 @@ class Snapshot:
         values = list(map(dict.get, tables, self._keys))
         tensors = list(_memory_of(values))
         # Once these are freed, something else may come to have their address or id.
-        mortals = (*modules, *tensors, *map(Tensor.untyped_storage, tensors))
+        mortals = (*modules, *tensors, *map(Tensor.untyped_storage, tensors if _STORAGES_LAST else ()))
         expire: Callable[[object], None] = lambda _: tables.clear()  # noqa: E731
         self._deaths = [weakref.ref(mortal, expire) for mortal in mortals]
         self._functions = [value for value in values if callable(value) and not isinstance(value, nn.Module)]
