@@ -72,7 +72,7 @@ def _fault_in_floats(tensor: Tensor) -> str | None:
         return "holds NaN" if tensor.view(torch.uint8).amax() == 0xFF else None
     if not tensor.is_floating_point() or tensor.element_size() == 1:  # a wrong type is named with the shapes
         return None
-    lowest, highest = map(float, torch.aminmax(tensor))
+    lowest, highest = float(tensor.amin()), float(tensor.amax())  # torch 2.1's `aminmax` takes no float16 on the CPU
     if not (math.isfinite(lowest) and math.isfinite(highest)):
         return "holds NaN or infinity"
     return _ALL_ZEROS if lowest == highest == 0 else None

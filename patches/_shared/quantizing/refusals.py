@@ -27,7 +27,7 @@ def require_finite(model: nn.Module, action: str, prefix: str = "") -> None:
 
 def _is_finite(tensor: Tensor) -> bool:
     """NaN spreads to both extremes. `isfinite` of the whole would take several times the tensor's memory."""
-    return not tensor.numel() or all(extreme.isfinite() for extreme in tensor.aminmax())
+    return not tensor.numel() or all(extreme.isfinite() for extreme in (tensor.amin(), tensor.amax()))
 
 
 def require_other_folder(model: Any, folder: str | os.PathLike[str]) -> None:
