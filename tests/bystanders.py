@@ -5,7 +5,8 @@ from unittest import mock
 
 # None of these imports a patched function. They hold most names.
 _PACKAGES = {"torch", "torchgen", "sympy", "mpmath", "numpy", "pandas", "pyarrow", "networkx", "hypothesis", "_pytest"}
-_PACKAGES |= {"huggingface_hub", "aiohttp", *getattr(sys, "stdlib_module_names", ())}
+_PACKAGES |= {"huggingface_hub", "aiohttp", "datasets", "filelock", "fsspec", "jinja2", "kernels", "rich", "yaml"}
+_PACKAGES |= {"httpx", "httpx2", "httpcore", "httpcore2", "pydantic", *getattr(sys, "stdlib_module_names", ())}
 _EXCEPT = ("torch.nn.modules.module", "torch.distributed.fsdp", "torch.distributed._composable")
 
 

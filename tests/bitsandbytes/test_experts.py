@@ -30,6 +30,7 @@ def _columns(experts):
     return zip(*((expert.gate_proj, expert.up_proj, expert.down_proj) for expert in experts))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [four_bits, eight_bits])
 def test_the_product_and_its_gradient(make, patches):
     experts, (x, ids, shares) = experts_of(make), routed()

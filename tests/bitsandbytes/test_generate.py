@@ -70,6 +70,7 @@ def test_an_moe_model(settings, tmp_path):
     check_fast(small(tmp_path, settings, "qwen3_moe"), steps=STEPS)
 
 
+@pytest.mark.slow
 def test_a_training_step_gives_bitsandbytes_gradients(tmp_path, patches):
     model, tokens = with_lora(small(tmp_path)).train(), TOKENS[:1, :8].to(DEVICE)
     trained = [weight for weight in model.parameters() if weight.requires_grad]

@@ -46,6 +46,7 @@ def test_each_request_gets_what_it_gets_alone(tmp_path, kind, monkeypatch):
     assert len(outcomes) >= STEPS and None not in outcomes, last_step()
 
 
+@pytest.mark.slow
 def test_a_step_that_falls_back_gets_its_mask(model, monkeypatch):
     steps, hidden_states = [], batching.Batches._hidden_states
     monkeypatch.setattr(

@@ -168,6 +168,7 @@ def test_an_unquantized_model_is_untouched():
     assert not replays and "_decoding" not in vars(model).keys() - attributes
 
 
+@pytest.mark.slow
 def test_the_model_keeps_its_modules_and_tensors_and_can_be_copied(model):
     modules, tensors = dict(model.named_modules()), copy.deepcopy(model.state_dict())
     out = check_fast(model)

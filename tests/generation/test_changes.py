@@ -58,6 +58,7 @@ def test_a_change_between_calls_is_followed(model, change):
     check_fast(model, steps=2)
 
 
+@pytest.mark.slow
 def test_a_changed_expert_is_followed(tmp_path):
     model = load(tmp_path, "mixtral")
     generate(model, steps=2)
@@ -116,6 +117,7 @@ def test_an_offloaded_model_runs_eagerly(tmp_path):
     check_eager(load(tmp_path / "model", options=places), "offloaded", steps=3)
 
 
+@pytest.mark.slow
 def test_an_unmerged_lora_and_its_toggles(model, route):
     peft = upstream("peft")
     config = peft.LoraConfig(r=8, target_modules=r".*_proj", init_lora_weights=False, task_type="CAUSAL_LM")

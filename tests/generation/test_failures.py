@@ -93,6 +93,7 @@ def test_one_wrong_logit_is_a_mismatch_and_a_banned_token_is_not(dtype):
             agreement.check_logits(got, want, [2, 2, 2], dtype)
 
 
+@pytest.mark.slow
 def test_a_tie_in_a_router_is_no_mismatch(tmp_path, monkeypatch):
     """Every expert gets the same score, and the graph breaks the tie otherwise than torch does."""
     from compat_patches.decoding.fusion import routing

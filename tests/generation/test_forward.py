@@ -83,6 +83,7 @@ def own_loop(model, tokens, widths, cache=None):
     return torch.cat(logits, 1), cache
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_users_own_loop(tmp_path, kind):
     model, widths = load_kind(tmp_path, kind), [5, *[1] * (STEPS - 1), 3, 1]
@@ -95,6 +96,7 @@ def test_a_users_own_loop(tmp_path, kind):
     assert cache.get_seq_length() == sum(widths)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dense", MOE])
 def test_scoring_a_padded_batch_with_a_loss(tmp_path, kind):
     model, tokens = load_kind(tmp_path, kind), text(3 if GPUS else 2, 19)
@@ -121,6 +123,7 @@ def test_embeddings_in_place_of_tokens(model):
     check_call(model, inputs_embeds=model.get_input_embeddings()(text(1, 5)), use_cache=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings"), [("mistral", {"sliding_window": 7}), pytest.param("qwen3", {}, marks=pytest.mark.gpu)]
 )
@@ -137,6 +140,7 @@ def test_generates_prompt_and_its_next_turn(tmp_path, family, settings, route):
     assert_same_logits(second, eager_run(model, second, longer))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dense", MOE])
 def test_a_long_prompt_runs_on_the_fused_kernels_without_a_graph(tmp_path, kind, gpu_bound):
     model = load_kind(tmp_path, kind)
@@ -162,6 +166,7 @@ def test_a_long_prompts_shadow_keeps_no_weight_alive(tmp_path, gpu_bound):
         gc.enable()
 
 
+@pytest.mark.slow
 def test_a_cache_that_is_cropped_or_copied_keeps_what_the_user_has_seen(model):
     tokens = text(1, 9)
     _, cache = own_loop(model, tokens[:, :7], [5, 1, 1])
@@ -184,6 +189,7 @@ def test_a_loops_cache_is_freed_with_its_last_reference(model):
     assert memory() is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dense", MOE])
 def test_a_change_between_calls_is_followed(tmp_path, kind):
     model, tokens, kept = load_kind(tmp_path, kind), text(1, 2), []

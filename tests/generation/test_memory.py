@@ -48,6 +48,7 @@ def test_only_so_many_graphs_are_kept(model, monkeypatch):
     assert [len(step._logits) for step in kept_steps(model)] == [2]
 
 
+@pytest.mark.slow
 @needs_transformers("5.17")
 def test_an_idle_graph_does_not_keep_a_large_recurrent_state(tmp_path, monkeypatch):
     model = load(tmp_path, "qwen3_next", **LINEAR_ATTENTION)

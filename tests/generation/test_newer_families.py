@@ -107,6 +107,7 @@ def check_every_step(model, prompt, steps, cache=None, **options):
     return out.sequences, (out.past_key_values, eager.past_key_values)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [case for case in CASES if GPUS or case not in ONLY_ON_A_GPU])
 def test_a_padded_batch_and_its_second_turn_get_the_eager_logits(case):
     family, settings, fused = CASES[case]
@@ -122,6 +123,7 @@ def test_a_padded_batch_and_its_second_turn_get_the_eager_logits(case):
     check_every_step(model, text, max(STEPS // 10, 2), caches, attention_mask=mask)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["gpt-oss", "ministral-3", "gated"] if GPUS else ["gated"])
 def test_a_prompts_graph_has_the_twists_too(case, prompts_at_once):
     family, settings, _ = CASES.get(case, ("qwen3_5_text", {"layer_types": ["full_attention"] * 2}, ""))
@@ -163,6 +165,7 @@ def test_dense_attention_beside_packed_experts(monkeypatch):
     assert {*widths} == {1, 3}
 
 
+@pytest.mark.slow
 def test_an_adapter_on_the_latent_weights_takes_part():
     peft, model = pytest.importorskip("peft"), packed_model("glm4_moe_lite", **LATENT, mlp_layer_types=["dense"] * 2)
     model.add_adapter(
@@ -182,6 +185,7 @@ def test_an_adapter_on_a_routers_weight_is_never_skipped():
     check_fast(model.eval(), PROMPT[:1], 3)
 
 
+@pytest.mark.slow
 def test_a_layer_that_computes_something_else_keeps_its_own_code():
     model = packed_model("qwen3_5_moe_text")
     model.model.layers[0].linear_attn.norm.activation = "relu"

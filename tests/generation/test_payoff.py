@@ -46,6 +46,7 @@ def test_short_calls_that_keep_coming_get_a_graph(model, captures):
     check_fast(model, steps=3)
 
 
+@pytest.mark.slow
 def test_each_adapter_keeps_its_graph(model, captures, monkeypatch):
     monkeypatch.setattr(payoff, "BREAK_EVEN", 1)
     peft = upstream("peft")
@@ -58,6 +59,7 @@ def test_each_adapter_keeps_its_graph(model, captures, monkeypatch):
     assert len(captures) == 2
 
 
+@pytest.mark.slow
 def test_batch_sizes_share_a_buckets_graph(model):
     for batch in (5, 6, 5):
         check_fast(model, (PROMPT[:1] + PROMPT.new_tensor(range(batch))[:, None]) % 100, steps=2)

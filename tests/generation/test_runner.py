@@ -23,6 +23,7 @@ def empty_cache(layers, heads, width, sequences, page, window=NO_WINDOW, dtype=t
     return KVCache({number: LayerCache(*both, window) for number, both in enumerate(tensors)}, sequences, page)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_captured", [True, False])
 @pytest.mark.parametrize(("family", "page"), [("llama", 4), ("llama", 0), ("mistral", 4), ("mixtral", 4)])
 def test_append_truncate_and_reorder_give_each_texts_own_logits(tmp_path, monkeypatch, family, page, is_captured):

@@ -42,6 +42,7 @@ _WIDE_HEADS_AND_SHARED_KEYS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
@@ -137,6 +138,7 @@ def test_other_dtypes(tmp_path, dtype):
     check_fast(load(tmp_path, method="gptq", options={"torch_dtype": dtype}), limit=0.06)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", [Awq, Gptq])
 def test_from_quantized(tmp_path, library):
     tiny.write_checkpoint(tmp_path, library.name)

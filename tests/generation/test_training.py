@@ -79,6 +79,7 @@ def test_after_the_trainer(model, tmp_path):
     assert model.training and model.get_base_model()._decoding.status.is_replayed
 
 
+@pytest.mark.slow
 def test_a_forward_that_accelerate_has_wrapped_leaves_the_decoder_its_graph(model, monkeypatch):
     from accelerate.utils import convert_outputs_to_fp32
 

@@ -43,6 +43,7 @@ def failing(monkeypatch, fresh_kernels):
     return fail_in
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", FAILURES)
 def test_a_model_warns_once_and_gives_plain_torchs_logits(case, failing, patches, tmp_path):
     method, error, cause = FAILURES[case]

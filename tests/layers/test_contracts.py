@@ -114,6 +114,7 @@ def test_offloading_fsdp_and_shared_memory(case, tmp_path):
     assert all(tensor.is_shared() for tensor in layer.buffers())
 
 
+@pytest.mark.slow
 @few_cases
 @pytest.mark.parametrize("is_called", [False, True])
 def test_torch_compile(case, is_called):

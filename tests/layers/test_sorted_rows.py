@@ -72,6 +72,7 @@ def test_the_gather(rows, width, dtype, device):
     assert torch.equal(Gather(width, dtype, x.device)(x, order.int()), x[:, order])
 
 
+@pytest.mark.slow
 def test_gradients_tracing_and_plain_torch(device, patches):
     weight = act_order(device)
     layer, x = sorted_layer(weight), torch.randn(3, 128, device=device).half()
@@ -123,6 +124,7 @@ def test_it_can_be_offloaded_afterwards(device):
         assert_product(model(x), x, weight)
 
 
+@pytest.mark.slow
 def test_uneven_groups_experts_and_upstreams_layers_stay_as_they_are(device, patches):
     uneven = act_order(device)
     uneven.g_idx[uneven.g_idx.argmax()] = 0

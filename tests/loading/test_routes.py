@@ -33,6 +33,7 @@ def dense(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("obstacle", ["dense routers", "file name", "settings elsewhere"])
 def test_what_upstream_would_misread_goes_straight_to_ours(obstacle, attempts, tmp_path):
     checkpoint = make(tmp_path, "gptq", "mixtral" if obstacle == "dense routers" else "llama")

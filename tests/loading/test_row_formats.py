@@ -192,6 +192,7 @@ def test_what_would_change_the_weights_is_refused_by_name(writer, changes, error
     assert main(["check", str(tmp_path)]) == 1
 
 
+@pytest.mark.slow
 @has_fp8
 def test_a_caller_may_ask_for_transformers_own_layers_unless_they_would_be_wrong(tmp_path, monkeypatch):
     even, short = (make_with(fp8((size, size)), tmp_path / str(size), num_hidden_layers=1) for size in (32, 96))

@@ -36,6 +36,7 @@ def test_packed_models_load_and_train_beside_broken_libraries(tmp_path):
     in_fresh_process(load_and_train, str(tmp_path))
 
 
+@pytest.mark.slow
 def test_a_library_that_imports_and_lacks_what_peft_asks_for(monkeypatch, tmp_path):
     expected = write_checkpoint(tmp_path, "gptq")
     model = upstream("transformers").AutoModelForCausalLM.from_pretrained(tmp_path, device_map="cpu")
