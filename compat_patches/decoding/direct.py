@@ -22,6 +22,7 @@ class DirectStep(Step):
     """For any number of sequences and tokens. The same code is vouched for as in a graph, since fusing skips some."""
 
     _tracer: Tracer | None = None
+    _first: tuple[Batch, Tensor] | None = None  # the batch that it was made for, which need not run again
     _follows_scales = False  # a later, longer prompt may run PEFT's own code
 
     def __del__(self) -> None:
@@ -52,9 +53,14 @@ class DirectStep(Step):
             self._check(logits, tracer.routing.choices, model, frontend, batch, cache)
             self._take_notes(model, frontend, code, tracer)
         self.may_be_discarded = False  # it runs Python, which may have been replaced
+        tracer.forget_step()
+        self._first, self._inputs = (batch, logits), {}
 
     def launch(self, batch: Batch, cache: KVCache, has_states: bool = False) -> Launch:
         assert self._tracer is not None
+        first, self._first = self._first, None
+        if first is not None and first[0] is batch:
+            return Launch(first[1], lambda: None)
         self._allocate(batch, cache)
         self._load(batch, cache, has_states)
         (table,), inputs, self._inputs = self._tables.values(), self._inputs, {}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..graphs.capture import Recorder
-from ..graphs.guard import CaptureGuard, Uncapturable
+from ..graphs.guard import CaptureGuard, QuestionsUnwatched, Uncapturable
 from ..graphs.kept_state import refusing_kept_state
 from ..graphs.shadow import Shadow, modules_outside_experts
 from ..kernels.triton import attention, prefill
@@ -73,6 +73,7 @@ class Tracer:
             contexts.enter_context(self._frontend.attending(interception))
             for mode in (self.guard, *([self.fusion.residuals] if self.fusion else []), self.routing):
                 contexts.enter_context(mode)
+            contexts.enter_context(QuestionsUnwatched())
             logits = self._frontend.forward(shadow, batch, cache, past)
         return self._if_attended(logits, cache)
 
@@ -86,10 +87,13 @@ class Tracer:
                 )
             return self._if_attended(logits, cache)
         finally:
-            self._begin_step()
-            self.routing = RecordedRouting()
-            with self.fusion.residuals if self.fusion else ExitStack():  # which forgets its last sum as it starts
-                pass
+            self.forget_step()
+
+    def forget_step(self) -> None:
+        self._begin_step()
+        self.routing = RecordedRouting()
+        with self.fusion.residuals if self.fusion else ExitStack():  # which forgets its last sum as it starts
+            pass
 
     def _begin_step(self) -> None:
         self._attended.clear()

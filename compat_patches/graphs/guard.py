@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
 from ..torch_internals import without_function_modes
@@ -87,6 +88,16 @@ class CaptureGuard(TorchFunctionMode):
             self._copies[key] = tensor, recorder.copy(tensor, copy)
         recorder.move_to(target)
         return self._copies[key][1]
+
+
+class QuestionsUnwatched(TorchFunctionMode):
+    """Enter it last. Most calls only ask for a shape or an address, and each mode under it would slow those down."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in _LAUNCH_NOTHING and type(args[0] if args else None) in (Tensor, Parameter):
+            with without_function_modes():
+                return func(*args, **kwargs or {})
+        return func(*args, **kwargs or {})
 
 
 def _waits_for_gpu(name: str, args: Any, tensors: list[Tensor]) -> bool:

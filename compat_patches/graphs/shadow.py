@@ -20,10 +20,12 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
 def modules_outside_experts(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
     """`named_modules`, without entering a list of packed experts. Those are thousands, and have their own binding."""
-    yield path, module
-    if not has_packed_experts(module):
-        for name, child in module.named_children():
-            yield from modules_outside_experts(child, f"{path}.{name}" if path else name)
+    pending = [(path, module)]
+    while pending:  # every call of `generate` comes here, and nested generators take twice as long
+        path, module = pending.pop()
+        yield path, module
+        if module._modules and not has_packed_experts(module):
+            pending += [(f"{path}.{name}" if path else name, child) for name, child in module.named_children()][::-1]
 
 
 def bare_copy(module: _M) -> _M:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from compat_patches.decoding.batch import Batch
 from compat_patches.decoding.payoff import Outlook
+from compat_patches.decoding.prompts import host_bound_tokens
 from compat_patches.decoding.runner import Runner, Session
 from compat_patches.decoding.slot_cache import SlotCache
 from compat_patches.graphs.guard import Uncapturable
@@ -28,7 +29,6 @@ _OF_THE_BATCH = {
     *("logits_indices", "logits_processor_args", "logits_to_keep"),
 }
 _FEWEST_ROWS = (4, 16)  # then powers of two. Few graphs must do, since the batch keeps changing its size
-_FREE_PADDING = 256  # tokens, which cost less than another step
 
 
 class _Request(NamedTuple):
@@ -47,6 +47,7 @@ class Batches:
         self.most_steps = 1  # that any request may still need
         self.is_settled = False  # whether only a race with another thread could have changed the model
         self._cache: SlotCache | None = None
+        self._free_padding = 0  # tokens, which take the GPU less time than another step takes Python
         self._most_rows = 0  # of a graph that has served it
 
     def replayed(self, decoder: Any, runner: Runner, given: dict[str, Any]) -> Any:
@@ -58,7 +59,7 @@ class Batches:
         try:
             with substituted(config, _attn_implementation_internal=plain), session:
                 session.outlook = Outlook(self.most_steps, self.most_steps)
-                hidden = self._hidden_states(session, {name: each for name, each in given.items() if each is not None})
+                hidden = self._hidden_states(decoder, session, given)
         except Uncapturable as refusal:
             runner.status.note(str(refusal), decoding_steps=1)
         self.was_replayed = hidden is not None
@@ -74,7 +75,8 @@ class Batches:
         if build_mask is not None:
             build_mask()
 
-    def _hidden_states(self, session: Session, given: dict[str, Any]) -> Tensor | None:
+    def _hidden_states(self, decoder: Any, session: Session, given: dict[str, Any]) -> Tensor | None:
+        given = {name: each for name, each in given.items() if each is not None}
         for name in sorted(given.keys() - _OF_THE_BATCH):
             if not (name.startswith("output_") and given[name] is False):
                 raise Uncapturable(f"the model is given {name}")
@@ -83,10 +85,11 @@ class Batches:
         tokens, positions, layers = given["input_ids"][0], given["position_ids"][0], _layers_of(given["cache"])
         if self._cache is None or not self._cache.is_over(layers):
             self._cache = SlotCache(layers)
+            self._free_padding = 2 * host_bound_tokens(decoder, self._cache)
         if tokens.is_cuda:  # the scheduler has filled its tensors on another stream
             torch.cuda.current_stream(tokens.device).wait_stream(torch.cuda.default_stream(tokens.device))
         (read,), (written,), requests, hidden = given["read_index"], given["write_index"], _requests_of(given), None
-        for group in _groups(requests):
+        for group in _groups(requests, self._free_padding):
             for rows in self._rows_for(group, len(requests)):
                 batch, places = self._select(group, rows, tokens, positions, read if len(read) else written)
                 if (result := session.replay(batch, self._cache)) is not None:
@@ -141,17 +144,18 @@ def _requests_of(given: dict[str, Any]) -> list[_Request]:
     return [_Request(last - first - (end - start), end - start, start, first) for start, end, first, last in spans]
 
 
-def _groups(requests: Sequence[_Request]) -> Iterator[list[_Request]]:
+def _groups(requests: Sequence[_Request], free_padding: int) -> Iterator[list[_Request]]:
     """The longest first. A prompt joins the group before it unless that adds much padding."""
     group: list[_Request] = []
     for request in sorted(requests, key=lambda each: -each.tokens):
-        if group and (request.tokens < group[0].tokens) and (request.tokens == 1 or _is_wasteful([*group, request])):
+        is_shorter = bool(group) and request.tokens < group[0].tokens
+        if is_shorter and (request.tokens == 1 or _is_wasteful([*group, request], free_padding)):
             yield group
             group = []
         group.append(request)
     yield group
 
 
-def _is_wasteful(group: Sequence[_Request]) -> bool:
+def _is_wasteful(group: Sequence[_Request], free_padding: int) -> bool:
     real = sum(each.tokens for each in group)
-    return len(group) * group[0].tokens - real > max(real // 8, _FREE_PADDING)
+    return len(group) * group[0].tokens - real > max(real // 8, free_padding)
