@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
+from types import MethodType
 from typing import Any
 
 from torch import Tensor
@@ -35,8 +36,8 @@ class AssistedCall(GenerateCall):
         )
         if type(cache) is not DynamicCache:
             return {}
-        if not self._has_callbacks:  # the loop passes a number on the GPU, for which each layer would wait thrice
-            self._restoring.enter_context(substituted(cache, crop=lambda count: DynamicCache.crop(cache, int(count))))
+        if not self._has_callbacks:
+            self._restoring.enter_context(substituted(cache, crop=MethodType(_crop, cache)))
         self._join_drafter(self._arguments.get("candidate_generator"))  # transformers 4.46 has made it already
         if self._is_fused:
             self._start_guessing()
@@ -73,3 +74,8 @@ class AssistedCall(GenerateCall):
         cache = self._cache
         if cache is not None and not self._has_callbacks and not cache.is_attached(cache.cache):
             cache.follow_crop()
+
+
+def _crop(cache: DynamicCache, count: int | Tensor) -> None:
+    """The loop may pass a number on the GPU, for which each layer would wait three times."""
+    DynamicCache.crop(cache, int(count))
