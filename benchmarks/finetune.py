@@ -64,7 +64,13 @@ def compare(packed: Training, dense: Training, length: int, steps: int) -> str:
     peaks = [training.peak_gibibytes(length) for training in (packed, dense)]
     turns = [[training.seconds(length) for training in (packed, dense)] for _ in range(steps)]
     ours, fp16 = (length / statistics.median(seconds) for seconds in zip(*turns))
-    return f"{length:,} | {ours:,.0f} | {fp16:,.0f} | {ours / fp16:.2f} | {peaks[0]:.1f} GiB | {peaks[1]:.1f} GiB"
+    return f"{length:,} | {ours:,.0f} | {fp16:,.0f} | {ours / fp16:.2f} | {peaks[0]:.2f} GiB | {peaks[1]:.2f} GiB"
+
+
+def allocate_workspaces() -> None:
+    """cuBLAS keeps some for the forward and for the backward thread, which would count against the first model."""
+    layer = torch.nn.Linear(64, 64, device="cuda", dtype=torch.float16)
+    layer(layer(layer.weight)).sum().backward()
 
 
 def print_profile(training: Training, length: int) -> None:
@@ -91,6 +97,7 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("it needs an NVIDIA GPU")
     layers = options.layers or MODELS[options.model]["num_hidden_layers"]
+    allocate_workspaces()
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(Path(folder), options.model, options.method, num_hidden_layers=layers)
         packed, is_bnb = Training(Path(folder), False, options.rank), options.method == "nf4"
