@@ -16,7 +16,7 @@ import transformers
 import compat_patches
 
 from . import limit
-from .family_checkpoints import FAMILIES, write_family
+from .family_checkpoints import FAMILIES, auto_class, write_family
 from .timing import machine, wall_seconds
 
 
@@ -52,7 +52,8 @@ def measure(name: str, with_profile: bool, **changes: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_family(Path(folder), name, **changes)
         most = limit.tokens_per_second(Path(folder))
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="auto", device_map="cuda")
+        kind = auto_class(transformers.AutoConfig.from_pretrained(folder))
+        model = kind.from_pretrained(folder, dtype="auto", device_map="cuda")
     first, rate = seconds(model, 130, 256), 256 / seconds(model, 128, 256)
     prompts = [min(seconds(model, length, 1) for _ in range(3)) * 1e3 for length in (128, 2048)]
     print(f"| {name} | {rate:.0f} | {rate / most:.0%} | {prompts[0]:.0f}, {prompts[1]:.0f} | {first:.1f} |", flush=True)

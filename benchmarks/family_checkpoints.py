@@ -26,6 +26,10 @@ _GEMMA_4 = {
     **{"sliding_window": 1024, "final_logit_softcapping": 30.0},
 }
 _GPT_OSS = {"num_hidden_layers": 24, "num_local_experts": 32}
+_QWEN3_VL = {
+    "text_config": {"num_hidden_layers": 36, "intermediate_size": 12288, "num_key_value_heads": 8},
+    "vision_config": {"out_hidden_size": 4096},
+}
 # A model -> its family, its method and group size, and where its sizes differ from the defaults of its config.
 FAMILIES = {
     "Qwen3.5-9B": ("qwen3_5_text", "gptq", 128, {}),
@@ -34,7 +38,13 @@ FAMILIES = {
     "gpt-oss-20b-MXFP4": ("gpt_oss", "mxfp4", 32, _GPT_OSS),
     "GLM-4.7-Flash": ("glm4_moe_lite", "gptq", 128, {}),
     "Gemma-4-26B-A4B": ("gemma4_text", "gptq", 64, _GEMMA_4),
+    "Qwen3-VL-8B": ("qwen3_vl", "gptq", 128, _QWEN3_VL),
 }
+
+
+def auto_class(config: transformers.PretrainedConfig) -> type:
+    sees = hasattr(config, "vision_config")
+    return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
 
 
 def write_family(folder: Path, name: str, **changes: int) -> None:
@@ -42,9 +52,10 @@ def write_family(folder: Path, name: str, **changes: int) -> None:
     family, method, group_size, sizes = FAMILIES[name]
     config = transformers.AutoConfig.for_model(family, **{**sizes, **changes}, dtype="bfloat16")
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
+        model = auto_class(config).from_config(config)
         unfuse_experts(model, lambda _: method != "mxfp4")
     own = {} if method == "mxfp4" else {"bits": 4, "group_size": group_size, "desc_act": False, "sym": False}
+    own |= {"dynamic": {r"-:.*visual.*": {}}} if hasattr(config, "vision_config") else {}
     config.quantization_config = {"quant_method": method, **own}
     config.save_pretrained(folder)
 

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -25,11 +25,11 @@ from compat_patches.layers.linear import QuantizedLinear
 
 from . import limit
 from .contenders import import_layers, installed
-from .family_checkpoints import FAMILIES, write_family
+from .family_checkpoints import FAMILIES, auto_class, write_family
 from .real_shapes import write_checkpoint
 from .timing import machine, wall_seconds
 
-NEW_TOKENS, LONG_CONTEXT = 256, 8192
+NEW_TOKENS, LONG_CONTEXT, PICTURE_TOKENS = 256, 8192, 64
 LLAMA = "Llama-3-8B"
 PLOTTED = {
     "AWQ": "4 bits, with the import",
@@ -43,12 +43,16 @@ class Script:
     """A user's process."""
 
     def __init__(self, folder: Path) -> None:
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, torch_dtype="auto", device_map="cuda")
+        kind = auto_class(transformers.AutoConfig.from_pretrained(folder))
+        self.model = kind.from_pretrained(folder, torch_dtype="auto", device_map="cuda")
         self.limit = limit.tokens_per_second(folder)
         self._lengths = itertools.count(134, -1)  # downwards, so that a static cache need not grow and compile again
 
     def seconds(self, tokens: int = NEW_TOKENS, batch: int = 1, longer_by: int = 0, **options: object) -> float:
         prompt = torch.randint(3, 100_000, (batch, next(self._lengths) + longer_by), device="cuda")
+        if "pixel_values" in options:
+            prompt[:, 8 : 8 + PICTURE_TOKENS] = self.model.config.image_token_id
+            options["mm_token_type_ids"] = (prompt == self.model.config.image_token_id).long()
         padding = torch.arange(batch, device="cuda")[:, None] * 8
         mask = (torch.arange(prompt.shape[1], device="cuda") >= padding).long()
         options = {"min_new_tokens": tokens, "max_new_tokens": tokens, "pad_token_id": 0, **options}
@@ -60,6 +64,11 @@ class Script:
     def second_rate(self, **options: object) -> float:
         self.seconds(**options)
         return self.rate(**options)
+
+    def step_rate(self, **options: Any) -> float:
+        """Without the prompt's time."""
+        _, prompt, whole = (self.seconds(count, **options) for count in (NEW_TOKENS, 1, NEW_TOKENS))
+        return (NEW_TOKENS - 1) / (whole - prompt)
 
 
 # A job prepares its process up to its first `yield`. Then it has the GPU to itself, and yields rows.
@@ -81,6 +90,14 @@ def with_prompts(script: Script, label: str) -> Rows:
         yield f"{label}, first token after about {length}", min(times) * 1e3, "ms"
 
 
+def with_a_picture(script: Script, label: str) -> Rows:
+    yield from greedy(script, label)
+    pixels = torch.randn(4 * PICTURE_TOKENS, 3 * 2 * 16 * 16, device="cuda")  # patches of two frames
+    picture = {"pixel_values": pixels, "image_grid_thw": torch.tensor([[1, 16, 16]], device="cuda")}
+    yield f"{label}, steps after a text", script.step_rate(), "tokens/s"
+    yield f"{label}, steps after a picture", script.step_rate(**picture), "tokens/s"
+
+
 def cold_cache(script: Script, label: str) -> Rows:
     yield None
     yield f"{label}, first call, empty Triton cache", script.seconds(), "s"
@@ -91,8 +108,7 @@ def every_use(script: Script, label: str) -> Rows:
     yield from short_calls(script, label)
     yield f"{label}, top-p sampling", script.second_rate(do_sample=True, temperature=0.6, top_p=0.9), "tokens/s"
     yield f"{label}, batch 8, left-padded", script.second_rate(batch=8), "tokens/s"
-    _, prompt, whole = (script.seconds(count, longer_by=LONG_CONTEXT - 120) for count in (NEW_TOKENS, 1, NEW_TOKENS))
-    yield f"{label}, decoding at a context of 8,192", (NEW_TOKENS - 1) / (whole - prompt), "tokens/s"
+    yield f"{label}, decoding at a context of 8,192", script.step_rate(longer_by=LONG_CONTEXT - 120), "tokens/s"
     disable("transformers.fused-decoding")
     yield f"{label}, the general route alone", script.second_rate(), "tokens/s"
     disable("")
@@ -167,6 +183,7 @@ JOBS = {
     "fp16": Job("fp16", fp16, "fp16"),
     "autoawq": Job("AutoAWQ's layers, without the import", autoawq),
     **{name.lower(): Job(name, with_prompts, method, name) for name, (_, method, *_) in FAMILIES.items()},
+    "qwen3-vl-8b": Job("Qwen3-VL-8B", with_a_picture, "gptq", "Qwen3-VL-8B"),
 }
 
 
@@ -185,7 +202,9 @@ def work(name: str, folder: Path, triton_cache: Path, parent: Connection) -> Non
 def start(name: str, temporary: Path) -> Connection:
     """The jobs that are timed from their first call share a Triton cache, which the first of them fills."""
     job, context = JOBS[name], multiprocessing.get_context("spawn")
-    cache = temporary / ("cache" if job.rows in (cold_cache, every_use, greedy, with_prompts) else f"cache-{name}")
+    cache = temporary / (
+        "cache" if job.rows in (cold_cache, every_use, greedy, with_prompts, with_a_picture) else f"cache-{name}"
+    )
     ours, theirs = context.Pipe()
     context.Process(target=work, args=(name, temporary / f"{job.model}-{job.method}", cache, theirs)).start()
     return ours

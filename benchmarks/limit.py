@@ -21,7 +21,7 @@ def bytes_per_token(folder: Path) -> float:
         if ".experts." in key:
             top_k = getattr(config, "num_experts_per_tok", None) or config.top_k_experts
             return top_k / (getattr(config, "num_local_experts", None) or config.num_experts)
-        return "embed_tokens" not in key or "lm_head.weight" not in sizes
+        return "visual" not in key and ("embed_tokens" not in key or "lm_head.weight" not in sizes)
 
     return sum(share_of(key) * size for key, size in sizes.items() if not key.endswith("g_idx"))
 
