@@ -50,6 +50,7 @@ rebuild_on_device: Any = getattr(_torch._utils, "_rebuild_device_tensor_from_cpu
 # Who has written to a tensor, or refers to it. Nothing public tells.
 
 is_copy_on_write: Any = getattr(_C, "_is_cow_tensor", None)  # from torch 2.3
+address_for_reading: Any = getattr(_C, "_data_address", None)  # unlike `data_ptr`, it leaves that mark on
 
 
 def lazy_clone(tensor: Tensor) -> Tensor:

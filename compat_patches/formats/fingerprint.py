@@ -15,6 +15,9 @@ from torch import Tensor
 
 from ..torch_internals import is_copy_on_write, lazy_clone, without_function_modes
 
+# In all tensors. While this stays the same, one that `is_marked` again still has the values that it had.
+writes_found = {"count": 0}
+
 
 def notes_on(tensor: Tensor) -> dict[Any, Any]:
     """What we know of a tensor's memory. It dies with that memory, and no copy or pickle takes it along."""
@@ -36,10 +39,17 @@ def _read(tensor: Tensor, notes: dict[Any, Any]) -> int | None:
     host = tensor.cpu().contiguous()
     if host.untyped_storage().device.type == "meta" or not host.data_ptr():  # a fake tensor, or a wrapper
         return None
-    found = notes["fingerprint"] = hash(ctypes.string_at(host.data_ptr(), host.nbytes))
+    found = hash(ctypes.string_at(host.data_ptr(), host.nbytes))
+    writes_found["count"] += notes.get("fingerprint", found) != found
+    notes["fingerprint"] = found
     is_whole = tensor.nbytes == tensor.untyped_storage().nbytes()
     notes["is_marked"] = is_slow_to_read(tensor) and is_whole and _mark(tensor)
     return found
+
+
+def is_marked(tensor: Tensor) -> bool:
+    """Whether it has not been written since its fingerprint was taken, and the next write will show."""
+    return bool(notes_on(tensor).get("is_marked") and is_copy_on_write(tensor))
 
 
 def is_slow_to_read(tensor: Tensor) -> bool:

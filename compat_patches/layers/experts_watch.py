@@ -11,6 +11,8 @@ from typing import Any
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from ..formats.fingerprint import fingerprint, is_marked, writes_found
+from ..torch_internals import address_for_reading, is_copy_on_write
 from .known_code import is_silu
 from .snapshot import Slot, Snapshot, call_slots, tensor_slots
 
@@ -26,12 +28,14 @@ def snapshot_of(experts: nn.Module) -> Snapshot:
 
 
 def outline_of(experts: nn.Module) -> Snapshot:
-    """Misses nothing that `snapshot_of` notices, in half the time. But it also goes stale at a hook on any module."""
+    """Misses nothing that `snapshot_of` notices, in under half the time. But a hook on any module makes it stale."""
     modules = list(experts.modules())
     columns: dict[Any, tuple[list[Any], list[str]]] = defaultdict(lambda: ([], []))
     for table, key, reader in chain(*map(tensor_slots, modules)):
-        columns[reader][0].append(table)
-        columns[reader][1].append(key)
+        has_mark = reader is fingerprint and is_marked(table[key])  # torch can be asked for that without Python
+        for own in (is_copy_on_write, address_for_reading) if has_mark else (reader,):
+            columns[own][0].append(table)
+            columns[own][1].append(key)
     outline = (dict(columns), _children_of(modules), list(map(vars, modules)))
     return Snapshot(modules, [({"": outline}, "", _read_outline), *_code_slots(experts)])
 
@@ -42,7 +46,8 @@ def _read_outline(outline: Any) -> tuple[object, ...]:
     tensors = [list(map(reader, map(dict.get, *column))) for reader, column in columns.items()]
     held = list(map(_identity, chain.from_iterable(map(dict.values, children))))
     forwards = list(map(dict.get, attributes, repeat("forward")))
-    return RemovableHandle.next_id, tensors, held, forwards  # torch counts every hook that is added, anywhere
+    hooks_added = RemovableHandle.next_id  # anywhere
+    return hooks_added, writes_found["count"], tensors, held, forwards
 
 
 def _backward_slots(module: nn.Module) -> Iterator[Slot]:

@@ -7,10 +7,13 @@ import gc
 import pytest
 import torch
 
+from compat_patches.formats.fingerprint import fingerprint
 from compat_patches.layers.linear import QuantizedLinear
+from compat_patches.layers.moe import bind_experts
 from compat_patches.layers.snapshot import Snapshot, tensor_slots
 from compat_patches.passes.prepare import prepare
 from tests.kernels.calls import packed
+from tests.kernels.test_grouped import block
 from tests.oracle import TOLERANCE, random_weight, relative_error
 from tests.patches.layers import gptq_layer
 
@@ -109,3 +112,20 @@ def test_a_cuda_graph_follows_writes_and_no_call_waits_for_the_gpu(kind):
     layer.load_state_dict((other := case.make()).tensors)
     graph.replay()
     case.check(lambda x: out, other)
+
+
+@pytest.mark.parametrize("change", ["written", "written and marked again", "swapped for a marked one"])
+def test_an_experts_g_idx_is_watched_by_its_mark(change, as_on_a_gpu, device):
+    experts, other = block("gptq", device, count=2), block("gptq", device, count=1)[0].w1.g_idx.flip(0)
+    binding, x = bind_experts(experts), torch.empty(1, device="meta")
+    g_idx, _kept_alive = experts[1].w2.g_idx, experts[1].w2.g_idx.data
+    other = other[: len(g_idx)].clone()
+    fingerprint(other)
+    assert binding.is_current(experts, x)
+    if change.startswith("written"):
+        g_idx.data.copy_(other)
+    else:
+        g_idx.data = other
+    if change.endswith("again"):
+        fingerprint(g_idx)
+    assert not binding.is_current(experts, x)
