@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from compat_patches.decoding.batch import Batch
@@ -67,7 +67,8 @@ class GenerateCall:
 
     def _optimize_model_for_decode(self) -> Any:
         """transformers 5 switches its dense experts' kernel here. With thousands of packed ones, that takes 0.1 s."""
-        tensors = [each for _, module in modules_outside_experts(self._model) for each in module._parameters.values()]
+        modules = (module for _, module in modules_outside_experts(self._model) if not isinstance(module, nn.Conv1d))
+        tensors = [each for module in modules for each in module._parameters.values()]
         has_dense_experts = any(each is not None and each.dim() == 3 for each in tensors)
         return self._model._optimize_model_for_decode() if has_dense_experts else nullcontext()
 
