@@ -15,6 +15,7 @@ from ..graphs.shadow import Shadow, modules_outside_experts
 from ..kernels.triton import attention, prefill
 from ..kernels.triton.attention import Prologue, Scores
 from ..kernels.triton.attention.table import KVTable
+from ..kernels.triton.runtime.fixed_weights import fixed_weights
 from ..torch_internals import scaled_dot_product_attention
 from .agreement import RecordedRouting
 from .attention import Interception
@@ -71,6 +72,7 @@ class Tracer:
                 modules = [each for each in modules_outside_experts(shadow) if not self._frontend.is_rotary(each[1])]
                 contexts.enter_context(refusing_kept_state(modules, self.guard.tensors_used))
             contexts.enter_context(self._frontend.attending(interception))
+            contexts.enter_context(fixed_weights())
             for mode in (self.guard, *([self.fusion.residuals] if self.fusion else []), self.routing):
                 contexts.enter_context(mode)
             contexts.enter_context(QuestionsUnwatched())

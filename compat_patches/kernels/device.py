@@ -44,6 +44,11 @@ class GpuInfo(NamedTuple):
         return self.capability[0] == 9 and self.unpacks_in_registers
 
     @property
+    def has_preloaded_loop(self) -> bool:
+        """The interpreter would take seconds for each product."""
+        return self.unpacks_in_registers and not self.interpreted
+
+    @property
     def has_pipelined_kernel(self) -> bool:
         """Blackwell's consumer GPUs have Ampere's tensor-core instructions, and get that kernel."""
         return self.capability[0] in (8, 9, 12) and self.triton in GLUON_RELEASES and not self.interpreted

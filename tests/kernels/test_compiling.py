@@ -43,7 +43,7 @@ def check_main_loop(compiled, card, variant):
     )
     # The tensor cores of Blackwell's data-centre GPUs take a wide tile from memory only.
     is_from_memory = card.capability[0] in (10, 11) and meta["NUM_WARPS"] >= 4
-    if meta["LOOP"] in ("fragments", "diagonal"):
+    if meta["LOOP"] in ("fragments", "diagonal", "preloaded"):
         assert "convert_layout" not in loop, f"a fragment leaves its thread: {variant}"
     elif card.unpacks_in_registers and meta["SPAN"] >= 16 and not is_from_memory:
         # The speed depends on the compiler folding every reshape; a harmless-looking edit can stop it.

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from ...kernels.triton.ops.dense import dense_token
 from ...kernels.triton.runtime.memory import is_readable
 
-# Fewer weights do not repay compiling a kernel. More, as in a head, leave cuBLAS nothing to lose.
-FEWEST_WEIGHTS, MOST_WEIGHTS = 1 << 20, 1 << 26
+FEWEST_WEIGHTS = 1 << 20  # that repay compiling a kernel
 
 
 def dense_side_by_side(layers: Sequence[nn.Module], otherwise: Callable[..., Any]) -> Callable[..., Any]:
@@ -21,7 +20,7 @@ def dense_side_by_side(layers: Sequence[nn.Module], otherwise: Callable[..., Any
     weights, biases = [each.weight for each in linears], [each.bias for each in linears if each.bias is not None]
     kinds = {(each.dtype, each.device) for each in (*weights, *biases)}
     is_plain = len(linears) == len(layers) and len(biases) in (0, len(layers)) and len(kinds) == 1
-    if not (is_plain and FEWEST_WEIGHTS <= sum(map(Tensor.numel, weights)) <= MOST_WEIGHTS):
+    if not (is_plain and sum(map(Tensor.numel, weights)) >= FEWEST_WEIGHTS):
         return otherwise
 
     def forward(*args: Any, **kwargs: Any) -> Any:

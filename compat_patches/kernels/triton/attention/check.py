@@ -101,7 +101,7 @@ def _check(trial: Trial) -> None:
     out = trial.output(rows, heads, dk if is_latent else dv, dtype=dtype)
     scratch = trial.output(scratch_floats(grid, c), dtype=torch.float32)
     tensors = (*memories[:3], out, scratch, table.numbers.view(dtype), cos, sin, q_gain, k_gain, sinks)
-    trial.launch(grid, (*tensors, memories[3], positions), (table.entry_of(0), cos.shape[1]))
+    trial.launch(grid, (*tensors, memories[3], positions), (table.entry_of(0), cos.shape[1], 1))
     trial.expect(cache.keys, _paged(keys, size))
     trial.expect(cache.values, _paged(values, size), slack=bool(is_latent or c["V_NORM"]))
     if is_latent:

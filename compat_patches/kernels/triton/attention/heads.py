@@ -48,12 +48,6 @@ def load_heads(
 
 
 @triton.jit
-def store_heads(
-    result: tl.tensor, out: tl.tensor, gate: tl.tensor, heads: tl.tensor, D: tl.constexpr, GATED: tl.constexpr,
-    GATE_HEAD: tl.constexpr,
-) -> None:
+def store_heads(result: tl.tensor, out: tl.tensor, heads: tl.tensor, D: tl.constexpr) -> None:
     head, d = tl.arange(0, result.shape[0])[:, None], tl.arange(0, result.shape[1])[None, :]
-    live = (head < heads) & (d < D)
-    if GATED:
-        result *= tl.sigmoid(tl.load(gate + head * GATE_HEAD + d, mask=live, other=0.0).to(tl.float32))
-    tl.store(out + head * D + d, result, mask=live)
+    tl.store(out + head * D + d, result, mask=(head < heads) & (d < D))

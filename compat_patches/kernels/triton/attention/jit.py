@@ -20,38 +20,21 @@ One launch both APPENDS and ATTENDS if TOKENS is 1. More tokens must see each ot
 import triton
 import triton.language as tl
 
-from ..language.hopper import pdl_hand_over, prefetch
-from ..language.split_k import is_last_to_arrive, peek_counter, tile_counter
-from ..language.tile_ops import address_in_table, product
+from ..language.hopper import pdl_hand_over, pdl_launch_dependents, pdl_wait, prefetch
+from ..language.split_k import peek_counter
+from ..language.tile_ops import address_in_table, prefetch_lines
 from .heads import load_heads, store_heads
+from .softmax import MASKED_SCORE, attend_to, load_past, merge_splits, scaled, slot_of
 
-MASKED_SCORE = tl.constexpr(-1e30)  # unlike -inf, it may be subtracted from itself
 HEADER, PER_SEQUENCE = tl.constexpr(5), tl.constexpr(3)  # numbers in the table
 
 
-@triton.jit
-def scaled(products: tl.tensor, scale: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
-    scores = products * scale
-    if SOFTCAP > 0:  # SOFTCAP * tanh(scores / SOFTCAP)
-        scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)
-    return scores
-
-
-@triton.jit
-def slot_of(
-    t: tl.tensor, live: tl.tensor, blocks: tl.tensor, KV_HEADS: tl.constexpr, PAGE: tl.constexpr
-) -> tl.tensor:
-    """Where tokens are among one head's keys or values."""
-    if PAGE > 0:
-        t = tl.load(blocks + t // PAGE, mask=live, other=0) * (KV_HEADS * PAGE) + t % PAGE
-    return t
-
-
-@triton.jit(do_not_specialize=["entry", "rotary_stride"])
+@triton.jit(do_not_specialize=["entry", "rotary_stride", "early"])
 def attention_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, out: tl.tensor, scratch: tl.tensor, table: tl.tensor, cos: tl.tensor,
     sin: tl.tensor, q_weight: tl.tensor, k_weight: tl.tensor, sinks: tl.tensor, side: tl.tensor, positions: tl.tensor,
-    entry: tl.tensor, rotary_stride: tl.tensor, Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr,
+    entry: tl.tensor, rotary_stride: tl.tensor, early: tl.tensor,
+    Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr,
     SIDE_STRIDE: tl.constexpr, Q_HEAD: tl.constexpr, SIDE_HEAD: tl.constexpr, TOKENS: tl.constexpr, PAGE: tl.constexpr,
     APPENDS: tl.constexpr, ATTENDS: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr,
     DV: tl.constexpr, SCALE: tl.constexpr, SOFTCAP: tl.constexpr, SINKS: tl.constexpr, BETA: tl.constexpr,
@@ -59,7 +42,7 @@ def attention_kernel(
     READS_PAIRS: tl.constexpr, WRITES_PAIRS: tl.constexpr, Q_NORM: tl.constexpr, K_NORM: tl.constexpr,
     V_NORM: tl.constexpr, NORM_EPS: tl.constexpr, NORM_OFFSET: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_DK: tl.constexpr, BLOCK_DV: tl.constexpr, BLOCK_T: tl.constexpr,
-    SHORTEST: tl.constexpr, MAX_SPLITS: tl.constexpr, USE_PDL: tl.constexpr,
+    SHORTEST: tl.constexpr, PRELOADS: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:
     """BLOCK_H query heads of a group share a program. The tensor cores take 16, so the rest of those are idle."""
     row, kv_head, split = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS, tl.program_id(2)
@@ -90,11 +73,29 @@ def attention_kernel(
             ahead = tl.minimum(stop - start, 2 * BLOCK_T) * BYTES
             prefetch((keys + start * DK).to(tl.int64), ahead * DK)
             prefetch((values + start * DV).to(tl.int64), ahead * DV)
-    pdl_hand_over(USE_PDL)
 
-    if split < splits:
-        seen = peek_counter(scratch, splits)
+    if split >= splits:
+        if USE_PDL:
+            if early == 0:  # or else it makes room for the next product at once
+                pdl_wait()
+    else:
+        if USE_PDL:
+            line = tl.arange(0, 8) * 64
+            if K_NORM == "weighted":
+                prefetch_lines(q_weight + tl.minimum(line, DK - 1))
+                prefetch_lines(k_weight + tl.minimum(line, DK - 1))
+            if SINKS:
+                prefetch_lines(sinks + kv_head * GROUP)
         head, dk, dv = tl.arange(0, 16)[:, None], tl.arange(0, BLOCK_DK)[None, :], tl.arange(0, BLOCK_DV)[None, :]
+        tile, is_masked = tl.arange(0, BLOCK_T), mask_stride > 0
+        sees_itself = tl.load(visible_at + position, mask=is_real & is_masked, other=1) != 0
+        if PRELOADS and (APPENDS and ATTENDS):  # then no kernel of this step writes these
+            pdl_launch_dependents(1 - early)
+            first_keys, first_values, first_visible = load_past(
+                keys, values, blocks, visible_at, is_masked, start + tile, stop, dk, dv, DK, DV, KV_HEADS, PAGE
+            )
+        pdl_hand_over(USE_PDL, early)
+        seen = peek_counter(scratch, splits)
         first_head = kv_head * GROUP + tl.program_id(1) * BLOCK_H
         heads = tl.minimum(GROUP - tl.program_id(1) * BLOCK_H, BLOCK_H)
         cos, sin, one = cos + row * rotary_stride, sin + row * rotary_stride, tl.zeros((1, 1), tl.int32)
@@ -112,6 +113,8 @@ def attention_kernel(
             v + row * V_STRIDE + kv_head * DV + one, one == 0, k_weight, cos, sin, DV, BLOCK_DV, V_NORM, NORM_EPS,
             NORM_OFFSET, ROTARY - K_ROTARY, TABLES, READS_PAIRS, WRITES_PAIRS,
         )
+        if GATED and ATTENDS:
+            gate = tl.load(side + head * SIDE_HEAD + dv, mask=(head < heads) & (dv < DV), other=0.0)
         if APPENDS:
             appends = is_real & (split == 0) & (tl.program_id(1) == 0)
             new_slot = slot_of(position, appends, blocks, KV_HEADS, PAGE)
@@ -122,7 +125,7 @@ def attention_kernel(
             scale = SCALE
             if PERIOD > 0:
                 scale *= 1 + BETA * tl.log(1 + (tl.load(positions + row) // PERIOD).to(tl.float32))
-            score, weighed = tl.sum(query.to(tl.float32) * key.to(tl.float32), 1), value
+            score, weighed, rope_query = tl.sum(query.to(tl.float32) * key.to(tl.float32), 1), value, query
             if LATENT:
                 rope_query = load_heads(
                     side + head * SIDE_HEAD, head < heads, q_weight, cos, sin, DV, BLOCK_DV, V_NORM, NORM_EPS,
@@ -131,7 +134,6 @@ def attention_kernel(
                 score, weighed = score + tl.sum(rope_query.to(tl.float32) * value.to(tl.float32), 1), key
 
             # The first split starts from the new token, and from the head's sink: a score that has no value.
-            sees_itself = tl.load(visible_at + position, mask=is_real & (mask_stride > 0), other=1) != 0
             score = scaled(score, scale, SOFTCAP)[:, None]
             score = tl.where(sees_itself, score, MASKED_SCORE)
             sink = tl.full((16, 1), MASKED_SCORE, tl.float32)
@@ -142,62 +144,25 @@ def attention_kernel(
             acc = tl.exp(score - m_i) * counts * weighed.to(tl.float32)
             m_i = tl.where(split == 0, m_i, MASKED_SCORE)
 
-            for first in range(start, stop, BLOCK_T):
-                t = first + tl.arange(0, BLOCK_T)
-                slot = slot_of(t, t < stop, blocks, KV_HEADS, PAGE)[:, None]
-                past_keys = tl.load(keys + slot * DK + dk, mask=(t < stop)[:, None] & (dk < DK), other=0.0)
-                past_values = tl.load(values + slot * DV + dv, mask=(t < stop)[:, None] & (dv < DV), other=0.0)
-                unmasked = tl.load(visible_at + t, mask=(t < stop) & (mask_stride > 0), other=1) != 0
-                visible = (unmasked & (t < stop))[None, :]
-                scores = product(query, tl.trans(past_keys))
-                if LATENT:
-                    scores, past_values = scores + product(rope_query, tl.trans(past_values)), past_keys
-                scores = tl.where(visible, scaled(scores, scale, SOFTCAP), MASKED_SCORE)
-                m_ij = tl.maximum(m_i, tl.max(scores, 1)[:, None])
-                p, alpha = tl.where(visible, tl.exp(scores - m_ij), 0.0), tl.exp(m_i - m_ij)
-                acc = acc * alpha + product(p.to(past_values.dtype), past_values)
-                m_i, l_i = m_ij, l_i * alpha + tl.sum(p, 1)[:, None]
+            if PRELOADS and APPENDS:
+                m_i, l_i, acc = attend_to(
+                    first_keys, first_values, first_visible, query, rope_query, scale, m_i, l_i, acc, SOFTCAP, LATENT
+                )
+                start += BLOCK_T
+            if start < stop:
+                for first in range(start, stop, BLOCK_T):
+                    past_keys, past_values, visible = load_past(
+                        keys, values, blocks, visible_at, is_masked, first + tile, stop, dk, dv, DK, DV, KV_HEADS, PAGE
+                    )
+                    m_i, l_i, acc = attend_to(
+                        past_keys, past_values, visible, query, rope_query, scale, m_i, l_i, acc, SOFTCAP, LATENT
+                    )
 
             D: tl.constexpr = DK if LATENT else DV
             out += (row * KV_HEADS * GROUP + first_head) * D
+            if GATED:
+                acc *= tl.sigmoid(gate.to(tl.float32))
             if splits == 1:
-                store_heads(acc / l_i, out, side, heads, D, GATED, SIDE_HEAD)
+                store_heads(acc / l_i, out, heads, D)
             else:
-                merge_splits(
-                    m_i, l_i, acc, out, side, scratch, seen, splits, heads, D, GATED, SIDE_HEAD, BLOCK_H, MAX_SPLITS
-                )
-
-
-@triton.jit
-def merge_splits(
-    m_i: tl.tensor, l_i: tl.tensor, acc: tl.tensor, out: tl.tensor, gate: tl.tensor, scratch: tl.tensor,
-    seen: tl.tensor, splits: tl.tensor, heads: tl.tensor, D: tl.constexpr, GATED: tl.constexpr, GATE_HEAD: tl.constexpr,
-    BLOCK_H: tl.constexpr, MAX_SPLITS: tl.constexpr,
-) -> None:
-    """Scratch holds the counters, padded to 128 bytes, then a record for each split and head: acc, m_i and l_i."""
-    BLOCK_DV: tl.constexpr = acc.shape[1]
-    RECORD: tl.constexpr = BLOCK_DV + 4
-    records = scratch + tl.cdiv(tl.num_programs(0) * tl.num_programs(1), 16) * 32
-    records += (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * tl.num_programs(2) * BLOCK_H * RECORD
-    row, dv = tl.arange(0, 16)[:, None], tl.arange(0, BLOCK_DV)[None, :]
-    own = records + (tl.program_id(2) * BLOCK_H + row) * RECORD
-    tl.store(own + dv, acc, mask=row < BLOCK_H)
-    tl.store(own + BLOCK_DV, m_i, mask=row < BLOCK_H)
-    tl.store(own + BLOCK_DV + 1, l_i, mask=row < BLOCK_H)
-
-    counter = tile_counter(scratch)
-    if is_last_to_arrive(counter, seen, splits):
-        head, every = tl.arange(0, BLOCK_H)[:, None], tl.arange(0, MAX_SPLITS)[None, :]
-        figures = records + (every * BLOCK_H + head) * RECORD + BLOCK_DV
-        maxima = tl.load(figures, mask=every < splits, other=MASKED_SCORE, cache_modifier=".cg")
-        sums = tl.load(figures + 1, mask=every < splits, other=0.0, cache_modifier=".cg")
-        highest = tl.max(maxima, 1)[:, None]
-        merged = tl.zeros((BLOCK_H, BLOCK_DV), tl.float32)
-        for first in range(0, splits, 8):
-            for i in tl.static_range(8):  # unrolled, so that the loads wait together
-                record, exists = records + ((first + i) * BLOCK_H + head) * RECORD, head * 0 + first + i < splits
-                its_m = tl.load(record + BLOCK_DV, mask=exists, other=MASKED_SCORE, cache_modifier=".cg")
-                merged += tl.exp(its_m - highest) * tl.load(record + dv, mask=exists, other=0.0, cache_modifier=".cg")
-        merged /= tl.sum(sums * tl.exp(maxima - highest), 1)[:, None]
-        store_heads(merged, out, gate, heads, D, GATED, GATE_HEAD)
-        tl.store(counter, 0)
+                merge_splits(m_i, l_i, acc, out, scratch, seen, splits, heads, D, BLOCK_H)

@@ -61,7 +61,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, table: KVTable, layer: int, scores: 
     splits = min(ceil_div(2 * device.gpu.multiprocessors, rows * kv_heads * blocks), _MAX_SPLITS)
     grid, out = (rows * kv_heads, blocks, splits), q.new_empty(rows, heads, dk if constants["LATENT"] else dv)
     tensors = (q, k, v, out, device.scratch(q, scratch_floats(grid, constants)), table.numbers.view(q.dtype), *extras)
-    numbers = (table.entry_of(layer), cos.shape[-1] if prologue.rotary and len(cos) > 1 else 0)
+    numbers = (table.entry_of(layer), cos.shape[-1] if prologue.rotary and len(cos) > 1 else 0, device.hands_over_early)
     for job in jobs(tokens):
         kernel = kernel_variant(attention_kernel, tensors, constants | job)
         device.launch(kernel, grid if job["ATTENDS"] else (grid[0], 1, 1), tensors, numbers)
@@ -131,7 +131,7 @@ def attention_constexprs(
         "BLOCK_DV": block_dv,
         "BLOCK_T": 1 << block_t.bit_length() - 1,
         "SHORTEST": most_tokens,  # tokens that a split needs to repay the merge
-        "MAX_SPLITS": _MAX_SPLITS,
+        "PRELOADS": gpu.has_pdl and not is_long and not is_latent,
         **launch_options(4 if is_old else 8, gpu.has_pdl, stages=1 if is_old else 2),
     }
 

@@ -55,13 +55,13 @@ def store_window(window: tl.tensor, moved: tl.tensor, channel: tl.tensor, live: 
     tl.store(window + channel[:, None] * TAPS + tap, moved, mask=live[:, None] & (tap < TAPS))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["early"])
 def delta_step_kernel(
     projected: tl.tensor, x: tl.tensor, b_weight: tl.tensor, a_weight: tl.tensor, taps: tl.tensor, a_log: tl.tensor,
     dt_bias: tl.tensor, norm_weight: tl.tensor, window: tl.tensor, state: tl.tensor, count: tl.tensor, out: tl.tensor,
-    scratch: tl.tensor, KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr,
-    TAPS: tl.constexpr, BY_GROUP: tl.constexpr, HIDDEN: tl.constexpr, COUNTS: tl.constexpr, EPS: tl.constexpr,
-    BLOCK_DK: tl.constexpr, BLOCK_DV: tl.constexpr, BLOCK_TAPS: tl.constexpr, BLOCK_X: tl.constexpr,
+    scratch: tl.tensor, early: tl.tensor, KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr,
+    DV: tl.constexpr, TAPS: tl.constexpr, BY_GROUP: tl.constexpr, HIDDEN: tl.constexpr, COUNTS: tl.constexpr,
+    EPS: tl.constexpr, BLOCK_DK: tl.constexpr, BLOCK_DV: tl.constexpr, BLOCK_TAPS: tl.constexpr, BLOCK_X: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     """With a HIDDEN size, b and a are computed here from x and their dense weights. Without, x holds them."""
@@ -89,7 +89,7 @@ def delta_step_kernel(
     if HIDDEN > 0:
         b_weights = tl.load(b_weight + b_at * HIDDEN + column, mask=column < HIDDEN, other=0.0)
         a_weights = tl.load(a_weight + a_row * HIDDEN + column, mask=column < HIDDEN, other=0.0)
-    pdl_hand_over(USE_PDL)
+    pdl_hand_over(USE_PDL, early)
 
     members = head * 0 + GROUP
     seen = peek_counter(scratch, members + 1)  # also for a group of one, which counts itself in too
@@ -180,7 +180,8 @@ class DeltaLayer(NamedTuple):
         tensors = (*inputs, states.window, states.memory, count, out, device.scratch(out, _scratch(sequences, heads)))
         hidden = x.shape[-1] if weights else 0
         constants = _constexprs(heads, self.taps.shape[1], hidden, states.tokens is not None, self.eps, device.gpu)
-        device.launch(kernel_variant(delta_step_kernel, tensors, constants), _grid(sequences, heads), tensors, ())
+        kernel = kernel_variant(delta_step_kernel, tensors, constants)
+        device.launch(kernel, _grid(sequences, heads), tensors, (device.hands_over_early,))
         return out
 
     def reference(self, projected: Tensor, window: Tensor, memory: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -239,7 +240,8 @@ def _check(trial: Trial) -> None:
     out = trial.output(sequences, heads.values * c["DV"], dtype=dtypes[11])
     scratch = trial.output(_scratch(sequences, heads), dtype=torch.float32)
     weights = (weight, weight if heads.by_group else weight[heads.values :].clone())
-    trial.launch(_grid(sequences, heads), (projected, x if hidden else gates, *weights, *own, *states, out, scratch))
+    tensors = (projected, x if hidden else gates, *weights, *own, *states, out, scratch)
+    trial.launch(_grid(sequences, heads), tensors, (1,))
     taps, a_log, dt_bias, gain = (each.double() for each in own)
     wanted = DeltaLayer(heads, taps, a_log, dt_bias, gain, c["EPS"]).reference(exact, window.double(), memory.double())
     for got, want, slack in zip((out, *states), (*wanted, torch.tensor([5 + c["COUNTS"]])), (4, 0, 4, 0)):

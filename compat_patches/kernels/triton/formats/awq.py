@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 
@@ -12,7 +13,7 @@ from ..language.gluon import gl, gluon_jit
 from ..language.tile_ops import below, load_few, words_in
 from .integers import IntegerTiling, decode, side_words
 from .scales import float_pairs, group_of, load_scales, runs_from
-from .tiles import Tile
+from .tiles import Tile, preloaded_tile
 from .tiling import GluonDecoding
 from .values import float_bias, subtract_zeros
 from .words.along_n import (
@@ -24,6 +25,7 @@ from .words.along_n import (
     staged_along_n,
     unit_along_n,
 )
+from .words.preloaded import PRELOADED_ALONG_N
 
 
 @triton.jit
@@ -61,7 +63,13 @@ def read_group(words: gl.tuple, tile: gl.tuple, column: gl.tensor, k: gl.tensor,
     return float_pairs(scale_words, column, scales.dtype.element_ty, META.DTYPE), zero, unit
 
 
+@triton.jit
+def zero_of(bits: tl.tensor, column: tl.tensor, zeros: tl.tensor, META: tl.constexpr) -> tl.tensor:
+    return (bits >> shift_of(column % 8) & 15).to(tl.float32)
+
+
 class AwqTiling(IntegerTiling):
+    preloaded, zero_of = PRELOADED_ALONG_N, zero_of
     unpack, gemv, staged = unpack, gemv_along_n, staged_along_n
     pipelined = GluonDecoding(NIBBLES_ALONG_N, 2, side_words, read_group, decode)
     most_plain_rows = most_plain_grouped_rows = 16
@@ -77,6 +85,10 @@ class AwqTiling(IntegerTiling):
     def column_stride(self, tile: Tile) -> int:
         """In a wide tile a thread's share of a word is one half, which holds every other column."""
         return 2 if tile.adjacent > 1 and tile.warps >= 4 else 1
+
+    def preloaded_tiles(self, dtypes: tuple[torch.dtype, ...]) -> tuple[Tile, ...]:
+        is_readable = self.has_common_types(dtypes) and self.longest_run() >= 64 and self.layout.out_features % 16 == 0
+        return (preloaded_tile(128, 64, warps=4),) if is_readable else ()
 
     def gemv_tiles(self) -> tuple[Tile, ...]:
         # Triton 3.2 would take 96, which leaves room for five programs instead of seven.

@@ -21,6 +21,7 @@ from .tiles import Tile
 from .tiling import GluonDecoding
 from .values import FRACTION, float_bias, subtract_and_shrink, subtract_fractions, with_bias
 from .words.along_k import NIBBLES_ALONG_K, pairs_along_k, unit_along_k
+from .words.preloaded import four_floats
 
 
 @triton.jit
@@ -64,8 +65,13 @@ def decode(codes: gl.tensor, group: gl.tuple, START: gl.constexpr, META: gl.cons
     return multiply(subtract(codes, zero, META.DTYPE), scale, scale, META.DTYPE)
 
 
+@triton.jit
+def zero_of(bits: tl.tensor, column: tl.tensor, zeros: tl.tensor, META: tl.constexpr) -> tl.tensor:
+    return four_floats(bits, zeros)
+
+
 class FloatZerosTiling(StreamTiling):
-    unpack = unpack
+    unpack, zero_of = unpack, zero_of
     pipelined = GluonDecoding(NIBBLES_ALONG_K, 2, side_words, read_group, decode)
     is_exact_in_float16 = False
 

@@ -17,10 +17,11 @@ from ..language.tile_ops import below, repeat_columns, words_in
 from ..runtime.trial import Trial
 from .integers import IntegerTiling, decode, side_words
 from .scales import float_pairs, group_of, load_scales, runs_from
-from .tiles import Tile
+from .tiles import Tile, preloaded_tile
 from .tiling import GluonDecoding
 from .values import float_bias, subtract_zeros
 from .words.along_k import NIBBLES_ALONG_K, gemv_along_k, load_fields, pairs_along_k, staged_along_k, unit_along_k
+from .words.preloaded import PRELOADED_ALONG_K
 
 
 @triton.jit
@@ -141,10 +142,18 @@ def read_group(words: gl.tuple, tile: gl.tuple, column: gl.tensor, k: gl.tensor,
     return float_pairs(scale_words, column, scales.dtype.element_ty, META.DTYPE), zero, unit
 
 
+@triton.jit
+def zero_of(bits: tl.tensor, column: tl.tensor, zeros: tl.tensor, META: tl.constexpr) -> tl.tensor:
+    return ((bits >> column % 8 * 4) + META.value.ZERO_OFFSET & 15).to(tl.float32)
+
+
 class StreamTiling(IntegerTiling):
     """For the formats that have GPTQ's codes."""
 
-    gemv = gemv_along_k
+    gemv, preloaded = gemv_along_k, PRELOADED_ALONG_K
+
+    def preloaded_tiles(self, dtypes: tuple[torch.dtype, ...]) -> tuple[Tile, ...]:
+        return tuple(preloaded_tile(32, 256, warps) for warps in (1, 2, 4, 8)) if self.has_common_types(dtypes) else ()
 
     def padded_layout(self) -> Layout:
         """The kernels read whole runs of 32 inputs and outputs."""
@@ -159,7 +168,7 @@ class StreamTiling(IntegerTiling):
 
 class GptqTiling(StreamTiling):
     layout: GptqLayout
-    unpack, staged = unpack, staged_along_k
+    unpack, staged, zero_of = unpack, staged_along_k, zero_of
     pipelined = GluonDecoding(NIBBLES_ALONG_K, 2, side_words, read_group, decode)
 
     @classmethod

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any, ClassVar
+
 import torch
 
 from ..language.gluon import gl, gluon_jit
@@ -10,6 +12,7 @@ from .scales import group_of, side_words_in_rows
 from .tiles import Tile
 from .tiling import HALVES, Tiling
 from .values import with_bias
+from .words.preloaded import PreloadedWords
 
 
 @gluon_jit
@@ -35,6 +38,11 @@ class IntegerTiling(Tiling):
 
     is_k_major = True
     is_exact_in_float16 = True
+    preloaded: ClassVar[PreloadedWords]
+    zero_of: ClassVar[Any]
+
+    def preloaded_fields(self) -> dict[str, Any]:
+        return {**self.preloaded._asdict(), "zero_of": self.zero_of, "RUN": self.longest_run()}
 
     def values_dtype(self, tile: Tile, dtype: torch.dtype) -> torch.dtype:
         return torch.float16 if self.layout.bits == 8 else dtype
@@ -43,6 +51,10 @@ class IntegerTiling(Tiling):
         return self.layout.bits == 3
 
     def can_be_pipelined(self, dtypes: tuple[torch.dtype, ...]) -> bool:
+        return self.has_common_types(dtypes) and super().can_be_pipelined(dtypes)
+
+    def has_common_types(self, dtypes: tuple[torch.dtype, ...]) -> bool:
+        """Those that the pipelined kernels and the preloaded loop read."""
         _, scales, zeros, *_ = dtypes
         has_halves = scales in HALVES and zeros in (scales, torch.int32)
-        return has_halves and self.layout.bits == 4 and self.longest_run() >= 32 and super().can_be_pipelined(dtypes)
+        return has_halves and self.layout.bits == 4 and self.longest_run() >= 32

@@ -18,7 +18,7 @@ class Tile(NamedTuple):
     regroups: bool = False  # whether k is reordered for the tensor cores' sake
     shortest: int = 1024  # inputs that a split needs to repay adding up the partial sums
     unpacking: int = 44  # what each block of rows pays to unpack the weight again, as a number of rows
-    loop: Literal["mma", "gemv", "staged", "fragments", "diagonal"] = "mma"
+    loop: Literal["mma", "gemv", "staged", "fragments", "diagonal", "preloaded"] = "mma"
     registers: int = 0  # for each thread, where the compiler would choose badly
     allows_pdl: bool = True
 
@@ -26,6 +26,11 @@ class Tile(NamedTuple):
 DEQUANTIZE_TILE = Tile(block_m=0, block_n=128, block_k=64, warps=4, stages=1)
 # A thread takes a run of 32 inputs, and eight columns.
 GEMV_TILE = Tile(1, 128, 256, warps=4, stages=1, resident=7, shortest=256, unpacking=23, loop="gemv")
+
+
+def preloaded_tile(columns: int, inputs_each: int, warps: int) -> Tile:
+    """`inputs_each` are those of a warp in a step. With 128 registers, a multiprocessor has room for 16 warps."""
+    return Tile(1, columns, inputs_each * warps, warps, stages=1, resident=16 // warps, loop="preloaded", registers=128)
 
 
 def staged_tiles(run: int, gpu: GpuInfo) -> tuple[Tile, ...]:

@@ -19,6 +19,8 @@ fragments(x_rows, w0, ..., w5, tile, first, last, N, K, META)
 diagonal(x, w0, ..., w5, tile, N, K, META)
     One row's [BLOCK_N] sums over all of K, by such a loop.
 
+The loop for one row of a decoding step takes three more functions, which words/preloaded.py describes.
+
 Only `unpack` is required. A format gets none of the faster loops unless it asks for it.
 """
 
@@ -195,6 +197,14 @@ class Tiling(ABC):
         resident = gpu.resident(needed, most=4)
         # Triton 3.1 cannot prefetch a load whose address comes from another.
         return *self.gemv_tiles(), Tile(16, 128, 64, warps=4, stages=1 if self.act_order else 2, resident=resident)
+
+    def preloaded_tiles(self, dtypes: tuple[torch.dtype, ...]) -> tuple[Tile, ...]:
+        """For matmul/jit/preloaded.py, with the fewest warps first. `dtypes` are those of the operands."""
+        return ()
+
+    def preloaded_fields(self) -> dict[str, Any]:
+        """What META holds for that loop."""
+        return {}
 
     def gemv_tiles(self) -> tuple[Tile, ...]:
         return (GEMV_TILE,) if self.gemv is not None and self.longest_run() >= 32 else ()

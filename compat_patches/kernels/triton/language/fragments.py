@@ -35,6 +35,67 @@ def load_four_words(pointers: tl.tensor, STREAMED: tl.constexpr) -> "tuple[tl.te
 
 
 @triton.jit
+def load_once(
+    pointers: tl.tensor, live: tl.tensor, COUNT: tl.constexpr
+) -> "tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]":
+    """One, two or four words at each pointer. Unlike `load_four_words`, ptxas keeps it ahead of a barrier.
+
+    Where it is not `live`, one word reads as 0 and several as anything. Several that have a mask are taken for codes,
+    which are read once: they pass L1 by, and are the first to leave L2.
+    """
+    IS_STREAMED: tl.constexpr = live is not None and COUNT > 1
+    pointers, mask = tl.broadcast(pointers, tl.full((), 1, tl.int1) if live is None else live)
+    if INTERPRETED:
+        words = pointers.to(tl.pointer_type(tl.int32))
+        two, four = mask & (COUNT > 1), mask & (COUNT > 2)
+        a, b = tl.load(words, mask=mask, other=0), tl.load(words + 1, mask=two, other=0)
+        c, d = tl.load(words + 2, mask=four, other=0), tl.load(words + 3, mask=four, other=0)
+    else:
+        TARGET: tl.constexpr = (
+            ".v4.b32 {$0, $1, $2, $3}" if COUNT == 4 else ".v2.b32 {$0, $1}" if COUNT == 2 else ".b32 $0"
+        )
+        LOAD: tl.constexpr = (
+            "createpolicy.fractional.L2::evict_first.b64 policy;"
+            " @p ld.global.L1::no_allocate.L2::cache_hint" + TARGET + ", [$4], policy;" if IS_STREAMED
+            else "mov.b32 $0, 0; @p ld.global" + TARGET + ", [$4];"
+        )
+        a, b, c, d = tl.inline_asm_elementwise(
+            "{.reg .pred p; .reg .b64 policy; setp.ne.u32 p, $5, 0; " + LOAD + "}", "=&r,=r,=r,=r,l,r",
+            [pointers.to(tl.int64), mask.to(tl.int32)], (tl.int32, tl.int32, tl.int32, tl.int32), False, 1,
+        )
+    return a, b, c, d
+
+
+@triton.jit
+def after_all_loads(value: tl.tensor) -> tl.tensor:
+    """The same integer. What depends on it comes after the loads so far, which ptxas would put off until needed."""
+    if not INTERPRETED:
+        value = tl.inline_asm_elementwise(
+            "{.reg .pred p; .reg .b32 n; setp.ne.u32 p, 0, 0; bar.red.popc.u32 n, 0, p; add.s32 $0, $1, n;}",
+            "=r,r", [value], tl.int32, False, 1,
+        )
+    return value
+
+
+@triton.jit
+def from_lane(values: tl.tensor, lane: tl.tensor) -> tl.tensor:
+    """What that lane of the warp has. Both are [1, 1, THREADS]."""
+    if INTERPRETED:
+        values = tl.gather(values, tl.arange(0, lane.shape[2])[None, None, :] // 32 * 32 + lane, 2)
+    else:
+        values = tl.inline_asm_elementwise(
+            "shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=r,r,r", [values, lane], tl.int32, True, 1
+        )
+    return values
+
+
+@triton.jit
+def picked(registers: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
+    """registers[INDEX][None], which takes no instruction."""
+    return tl.sum(tl.where(tl.arange(0, registers.shape[0])[:, None, None] == INDEX, registers, 0), 0)[None]
+
+
+@triton.jit
 def load_bits(pointers: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
     """So many bits of a weight's tensor at each pointer, as an int32."""
     if INTERPRETED:

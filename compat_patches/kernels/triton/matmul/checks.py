@@ -90,7 +90,7 @@ def _check_experts(trial: Trial, product: Product, tile: AnyTile) -> None:
     tensors, blocks = (*table.views, topk_ids, routing), slots // tile.block_m + _EXPERTS
     for splits in _splits(product, tile):
         _expect(trial, product.routed_launch(tile, blocks, slots, splits, _EXPERTS, _TOP_K, True), x, tensors, want)
-    _expect(trial, product.routed_launch(tile, 4, 4, 1, _EXPERTS, _TOP_K, False), x, tensors, want[:4])
+    _expect(trial, product.routed_launch(tile, 4, 4, 1, _EXPERTS, _TOP_K, False, False), x, tensors, want[:4])
 
 
 def _schedules(product: Product, tile: PipelinedTile, rows: int) -> Iterator[Schedule]:
@@ -133,11 +133,15 @@ def _example_tiles(gpu: GpuInfo) -> Iterator[tuple[Product, Sequence[AnyTile]]]:
     for number, tiling in enumerate(dict.fromkeys(TILINGS.values())):
         for example, dtype in zip(tiling.examples(), itertools.cycle(dtypes[:: -1 if number % 2 else 1])):
             product = Product((_example_spec(*example, dtype),), dtype, Weights.ONE, gpu)
-            yield product, (product.tiling.dequantize_tile, *product.tiles(), *product.pipelined_tiles())
+            yield product, (product.tiling.dequantize_tile, *product.tiles(), *_faster_tiles(product))
     first, second, *_ = (_example_spec(*tiling.examples()[0], dtypes[0]) for tiling in TILINGS.values())
     for spec, weights in ((first, Weights.TABLE), (first, Weights.SOME_EXPERTS), (second, Weights.EXPERTS)):
         product = Product((spec, spec), dtypes[0], weights, gpu)
-        yield product, (*product.tiles()[: None if weights is Weights.EXPERTS else 1], *product.pipelined_tiles())
+        yield product, (*product.tiles()[: None if weights is Weights.EXPERTS else 1], *_faster_tiles(product))
+
+
+def _faster_tiles(product: Product) -> list[AnyTile]:
+    return [*product.preloaded_tiles()[-1:], *product.pipelined_tiles()]
 
 
 def _examples_of(name: str, gpu: GpuInfo) -> Iterator[CompiledKernel]:

@@ -1,6 +1,6 @@
 """Estimates how many microseconds each way of multiplying takes. The constants were fitted to timings on an H100.
 
-Those for Ampere's pipelined kernel were too, with its code run on that card.
+Those for Ampere's pipelined kernel were too, with its code run on that card. The preloaded loop's are from an H200.
 """
 
 from __future__ import annotations
@@ -27,6 +27,11 @@ _ADDING_A_ROW = 700 * _ROW  # of partial sums
 # Where Triton uses no tensor cores, only the number of rows decides. This is to be compared with `blocks_time`.
 DEQUANTIZING_WITHOUT_TENSOR_CORES = 150 * _ROW
 
+# The preloaded loop. In a round, each program waits for two steps' codes.
+_FULL_ROUND = 5.7  # where every multiprocessor has all the programs that fit
+_SHORTEST_ROUND = 3.6
+_STARTING_A_WAVE, _ADDING_SPLITS = 0.9, 2.3
+
 
 class _PipelinedCosts(NamedTuple):
     stretch: dict[int, float]  # for each `block_m`: a stretch of inputs, on an idle GPU
@@ -39,6 +44,13 @@ class _PipelinedCosts(NamedTuple):
 
 _HOPPER = _PipelinedCosts({16: 0.395, 32: 0.405, 64: 0.43, 128: 0.57, 256: 0.94}, 1.9, 1.15, 6.2e-3, 1.74e-3)
 _AMPERE = _PipelinedCosts({16: 0.635, 32: 0.72, 64: 0.745}, 2.3, 1.7, 7.2e-3, 3.3e-3, sharing=9e-3)
+
+
+def preloaded_time(k: int, tile: Tile, tiles: int, splits: int, gpu: GpuInfo) -> float:
+    full_waves, rest = divmod(tiles * splits / (tile.resident * gpu.multiprocessors), 1)
+    each_round = full_waves * _FULL_ROUND + (rest and max(rest * _FULL_ROUND, _SHORTEST_ROUND))
+    rounds, waves = ceil_div(ceil_div(k, tile.block_k), 2 * splits), full_waves + bool(rest)
+    return rounds * each_round + waves * (_STARTING_A_WAVE + _ADDING_SPLITS * (splits > 1))
 
 
 def dequantize_time(shape: tuple[int, int], rows: int, gpu: GpuInfo) -> float:

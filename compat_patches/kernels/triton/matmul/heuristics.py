@@ -94,6 +94,18 @@ def choose_launch(product: Product, tiles: Sequence[Tile], rows: int) -> tuple[T
     return (tile, splits) if time <= costs.dequantize_time(product.shape, rows, gpu) else None
 
 
+def choose_preloading(product: Product, tiles: Sequence[Tile], blocks: int) -> tuple[Tile, int]:
+    """A tile of the preloaded loop, and how often to split K, for so many single rows."""
+    k = product.shape[0]
+
+    def time(choice: tuple[Tile, int]) -> float:
+        tile, splits = choice
+        return costs.preloaded_time(k, tile, blocks * product.count_tiles(tile, 1), splits, product.gpu)
+
+    counts = range(1, _most_splits(k, 1) + 1)
+    return min(((tile, n) for n in counts for tile in tiles if n <= ceil_div(k, tile.block_k)), key=time)
+
+
 def choose_tile(tiles: Sequence[Tile], rows: int, gpu: GpuInfo) -> Tile | None:
     """The cheapest tile for a layer that fills the card, or None where dequantizing it is cheaper."""
     widest = tiles[-1]

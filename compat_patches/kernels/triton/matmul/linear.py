@@ -12,6 +12,7 @@ from ....formats import Layout, PackedWeight
 from ....torch_internals import is_any_autocast_enabled
 from ...interface import CachedDequantize, CachedLaunch, LinearKernel, Unavailable, WeightSpec
 from ...reference import expand_and_multiply
+from ..runtime.fixed_weights import are_weights_fixed, fixed_weights
 from ..runtime.launcher import LARGEST_KEPT_SCRATCH, allocator
 from ..runtime.memory import is_readable, readable
 from .operands import kernel_operands
@@ -34,7 +35,9 @@ class TritonKernel(LinearKernel):
             raise Unavailable(str(self._dequantize.failure))
 
     def matmul(self, x: Tensor, weight: PackedWeight, keep_scratch: bool = True) -> Tensor:
-        launch = self._launch_for(x)
+        operands = kernel_operands(weight, self._spec.act_order)
+        with fixed_weights(are_weights_fixed() and all(map(is_readable, operands))):  # or else they are copied first
+            launch = self._launch_for(x)
         if launch is None:
             if self._is_plain_product(x):
                 return x @ self.dequantize(weight)
@@ -72,7 +75,9 @@ class TritonKernel(LinearKernel):
 
     def cached_launch(self, like: Tensor, weight: PackedWeight) -> CachedLaunch | None:
         """It is tied to the current stream and its scratch memory, so it refuses another stream and a capture."""
-        launch, tensors, device = self._launch_for(like), kernel_operands(weight, self._spec.act_order), self._device
+        with fixed_weights(False):  # the launch outlasts that promise
+            launch = self._launch_for(like)
+        tensors, device = kernel_operands(weight, self._spec.act_order), self._device
         index, stream_of, is_current = device.index, device.stream_of, device.is_current
         stream, is_capturing = stream_of(index), torch.cuda.is_current_stream_capturing
         if launch is None:
@@ -142,7 +147,8 @@ class PaddedKernel(LinearKernel):
         weight.check_input(x)
         k, n = weight.layout.shape
         x = pad(x.detach(), (0, self._layout.in_features - k))
-        return self._kernel.matmul(x, self._padded(weight), keep_scratch)[..., :n].contiguous()
+        with fixed_weights(False):
+            return self._kernel.matmul(x, self._padded(weight), keep_scratch)[..., :n].contiguous()
 
     def dequantize(self, weight: PackedWeight) -> Tensor:
         k, n = weight.layout.shape

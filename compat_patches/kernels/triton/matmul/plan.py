@@ -14,9 +14,10 @@ from ...interface import Unavailable, WeightSpec
 from ..formats.tiles import Tile
 from ..runtime import failures
 from ..runtime.compiled import CompiledKernel
+from ..runtime.fixed_weights import are_weights_fixed
 from ..runtime.launcher import device_for
 from . import checks  # noqa: F401  (it registers the kernels)
-from .heuristics import choose_launch, choose_schedule
+from .heuristics import choose_launch, choose_preloading, choose_schedule
 from .product import AnyTile, Launch, Product, Weights
 from .schedules import PipelinedTile
 
@@ -50,8 +51,19 @@ class Plan:
     def remaining(self, tiles: Iterable[_Tile]) -> list[_Tile]:
         return [tile for tile in tiles if not self.variants[tile].failure]
 
+    def preloading(self, blocks: int) -> tuple[Tile, int] | None:
+        """The tile and the splits of the preloaded loop for so many single rows, if it may run at present."""
+        tiles = self.product.preloaded_tiles() if are_weights_fixed() else ()
+        if not tiles:
+            return None
+        tile, splits = choose_preloading(self.product, tiles, blocks)
+        self.variants = self.variants | self._variants([tile])  # another thread may be going through the old ones
+        return (tile, splits) if self.device.can_launch(self.variants[tile]) else None
+
     def for_rows(self, rows: int) -> Launch | None:
         """None where dequantizing the weight and calling cuBLAS is faster, or no variant is left for so many rows."""
+        if rows == 1 and (chosen := self.preloading(1)):
+            return self.product.tiled_launch(chosen[0], 1, chosen[1])
         try:
             return self._loaded_launch(rows)
         except failures.Unchecked:
@@ -63,6 +75,7 @@ class Plan:
         """`weights` are the kernel's tensors after the scratch memory. All must be readable in place."""
         scratch = self.device.scratch(x, launch.scratch_floats, keep_scratch)
         self.device.launch(self.variants[launch.tile], launch.grid, (x, out, scratch, *weights), launch.numbers)
+        self.device.hands_over_early = int(isinstance(launch.tile, Tile) and launch.tile.loop == "preloaded")
 
     def _variants(self, tiles: Iterable[AnyTile]) -> dict[AnyTile, CompiledKernel]:
         return {tile: self.device.shared(self.product.variant(tile)) for tile in tiles}

@@ -69,6 +69,12 @@ class Product:
             return tuple(tile for tile in tiles if tile.loop != "gemv")
         return tiles
 
+    def preloaded_tiles(self) -> tuple[Tile, ...]:
+        """For one row, while the weights are fixed."""
+        is_taken = self.gpu.has_preloaded_loop and self.dtype in HALVES
+        tiles = self.tiling.preloaded_tiles(self.parts[0].dtypes) if is_taken else ()
+        return tuple(tile for tile in tiles if self._column_tiles(tile) <= _MOST_COLUMN_TILES)
+
     def pipelined_tiles(self) -> tuple[PipelinedTile, ...]:
         """Narrowest first. They serve beyond `most_plain_rows`."""
         is_taken = self.gpu.has_pipelined_kernel and self.dtype in HALVES and self.weights is not Weights.SOME_EXPERTS
@@ -120,13 +126,22 @@ class Product:
         return self.routed_launch(tile, blocks, rows, splits, experts=1, slots_per_row=1, is_sorted=False)
 
     def routed_launch(
-        self, tile: Tile, blocks: int, rows: int, splits: int, experts: int, slots_per_row: int, is_sorted: bool
+        self,
+        tile: Tile,
+        blocks: int,
+        rows: int,
+        splits: int,
+        experts: int,
+        slots_per_row: int,
+        is_sorted: bool,
+        follows_router: bool = True,
     ) -> Launch:
         spec, (k, n), columns = self.parts[0], self.shape, self._column_tiles(tile)
         if self.weights is Weights.ONE:
             sizes: tuple[int, ...] = (n, k, spec.layout.groups, self.tiling.period)
         else:
-            sizes = (*self._three_widths(), k, spec.layout.groups, experts, slots_per_row, int(is_sorted))
+            routing = (experts, slots_per_row, int(is_sorted), int(follows_router))
+            sizes = (*self._three_widths(), k, spec.layout.groups, *routing)
         # The counters, then the partial sums, as `store_sums` lays them out.
         floats = ceil_div(blocks * columns, 16) * 32 + splits * rows * columns * tile.block_n if splits > 1 else 0
         return Launch(tile, (blocks, columns, splits), (rows, splits, int(spec.has_bias), *sizes), floats)
@@ -163,8 +178,8 @@ class Product:
     def _constexprs(self, tile: Tile, use_pdl: bool, **own: Any) -> dict[str, Any]:
         tiling, constants = self.tiling, self.tiling.constants()
         options, loop = launch_options(tile.warps, use_pdl, tile.stages), "unpack" if tile.loop == "mma" else tile.loop
-        fields = {
-            loop: getattr(tiling, loop),
+        fields: dict[str, Any] = {
+            **(tiling.preloaded_fields() if loop == "preloaded" else {loop: getattr(tiling, loop)}),
             "columns": tiling.columns,
             **constants,
             **self._fields(tile.block_k),

@@ -52,7 +52,9 @@ def sample_product(trial: Trial) -> Product:
 
 def _smaller(layout: Layout, axis: int, tile: AnyTile, spec: WeightSpec, trial: Trial) -> Iterator[Layout]:
     if axis == INPUTS:
-        step, least = math.gcd(layout.in_features, 128), max(tile.block_k + 1, 0 if trial.gpu.interpreted else 1025)
+        steps = 4 if getattr(tile, "loop", "") == "preloaded" else 1
+        step = math.gcd(layout.in_features, 128)
+        least = max(steps * tile.block_k + 1, 0 if trial.gpu.interpreted else 1025)
     elif isinstance(tile, PipelinedTile):
         step, least = 32, 257
     else:

@@ -20,6 +20,7 @@ from ..matmul.weight_table import WeightTable
 from ..ops.activation import Activation, gated_activation
 from ..ops.combine import combine_variant
 from ..runtime.compiled import CompiledKernel
+from ..runtime.fixed_weights import are_weights_fixed
 from ..runtime.memory import readable
 from ..runtime.options import ELEMENTWISE_BLOCK_N
 
@@ -88,6 +89,8 @@ class MoeKernel:
         """
         (tokens, top_k), experts, width = topk_ids.shape, self._experts, self._width
         slots, (blocks, first, second) = tokens * top_k, self._launches_for(tokens, top_k)
+        if not blocks.is_sorted and are_weights_fixed():
+            first, second = self._preloading(self._gate_up, first, top_k), self._preloading(self._down, second, None)
         x, topk_ids = readable(x), readable(topk_ids if topk_ids.dtype is torch.int64 else topk_ids.long())
         topk_weights = readable(topk_weights if topk_weights.dtype in self._combine else topk_weights.float())
 
@@ -100,8 +103,21 @@ class MoeKernel:
         for plan, launch, table in zip(self._down, second, down):
             plan.run(launch, gated, results, (*table.views, *routing))
         combine, grid = self._combine[topk_weights.dtype], (tokens, ceil_div(width, ELEMENTWISE_BLOCK_N), 1)
-        self._device.launch(combine, grid, (results, out, topk_ids, topk_weights), (top_k, experts, width))
+        numbers = (top_k, experts, width, self._device.hands_over_early)
+        self._device.launch(combine, grid, (results, out, topk_ids, topk_weights), numbers)
         return out
+
+    def _preloading(self, plans: list[Plan], launches: list[Launch], top_k: int | None) -> list[Launch]:
+        """In place of those for unsorted slots, where a plan has that loop. Only the first product takes `top_k`."""
+
+        def instead(plan: Plan, launch: Launch) -> Launch:
+            slots = launch.grid[0]
+            if (chosen := plan.preloading(slots)) is None:
+                return launch
+            tile, splits = chosen
+            return plan.product.routed_launch(tile, slots, slots, splits, self._experts, top_k or 1, False, bool(top_k))
+
+        return list(map(instead, plans, launches))
 
     def _products(self) -> list[CompiledKernel]:
         """The variants that the two products need."""

@@ -51,13 +51,13 @@ class Activation(NamedTuple):
         return out if up is None else out * (up.clamp(-self.limit, self.limit) + self.up_offset)
 
 
-@triton.jit(do_not_specialize=["N"])
+@triton.jit(do_not_specialize=["N", "early"])
 def activation_kernel(
-    x: tl.tensor, out: tl.tensor, N: tl.tensor, FUNCTION: tl.constexpr, GATED: tl.constexpr, INTERLEAVED: tl.constexpr,
-    ALPHA: tl.constexpr, CLAMPED: tl.constexpr, LIMIT: tl.constexpr, UP_OFFSET: tl.constexpr, N_ALIGN: tl.constexpr,
-    BLOCK_N: tl.constexpr, USE_PDL: tl.constexpr,
+    x: tl.tensor, out: tl.tensor, N: tl.tensor, early: tl.tensor, FUNCTION: tl.constexpr, GATED: tl.constexpr,
+    INTERLEAVED: tl.constexpr, ALPHA: tl.constexpr, CLAMPED: tl.constexpr, LIMIT: tl.constexpr, UP_OFFSET: tl.constexpr,
+    N_ALIGN: tl.constexpr, BLOCK_N: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:
-    pdl_hand_over(USE_PDL)
+    pdl_hand_over(USE_PDL, early)
     N = N // N_ALIGN * N_ALIGN
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     if not GATED:
@@ -100,7 +100,7 @@ class GatedActivation:
     def __call__(self, x: Tensor) -> Tensor:
         out = x.new_empty((*x.shape[:-1], self._width))
         grid = (out.numel() // self._width, ceil_div(self._width, ELEMENTWISE_BLOCK_N), 1)
-        self._device.launch(self.kernel, grid, (x, out), (self._width,))
+        self._device.launch(self.kernel, grid, (x, out), (self._width, self._device.hands_over_early))
         return out
 
 
@@ -129,5 +129,5 @@ def _check(trial: Trial) -> None:
     activation, width = trial.variant.subject, ELEMENTWISE_BLOCK_N + 3 * trial.constexprs["N_ALIGN"]
     x = trial.normal(3, width * (1 + activation.is_gated), dtype=trial.dtypes[0], scale=4)
     out = trial.output(3, width, dtype=trial.dtypes[1])
-    trial.launch((3, 2, 1), (x, out), (width,))
+    trial.launch((3, 2, 1), (x, out), (width, 1))
     trial.expect(out, activation(x.double()))

@@ -17,13 +17,13 @@ from ..runtime.registry import register
 from ..runtime.trial import Trial
 
 
-@triton.jit(do_not_specialize=["top_k", "experts", "N"])
+@triton.jit(do_not_specialize=["top_k", "experts", "N", "early"])
 def combine_kernel(
     results: tl.tensor, out: tl.tensor, topk_ids: tl.tensor, topk_weights: tl.tensor, top_k: tl.tensor,
-    experts: tl.tensor, N: tl.tensor, N_ALIGN: tl.constexpr, RANKS: tl.constexpr, BLOCK_N: tl.constexpr,
-    USE_PDL: tl.constexpr,
+    experts: tl.tensor, N: tl.tensor, early: tl.tensor, N_ALIGN: tl.constexpr, RANKS: tl.constexpr,
+    BLOCK_N: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:
-    pdl_hand_over(USE_PDL)
+    pdl_hand_over(USE_PDL, early)
     N = N // N_ALIGN * N_ALIGN
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     total = tl.zeros((BLOCK_N,), tl.float32)
@@ -55,5 +55,5 @@ def _check(trial: Trial) -> None:
     results = trial.normal(tokens, top_k, width, dtype=trial.dtypes[0]).masked_fill(~is_chosen, torch.nan)
     weights = trial.normal(tokens, top_k, dtype=trial.dtypes[3])
     out = trial.output(tokens, width, dtype=trial.dtypes[1])
-    trial.launch((tokens, 2, 1), (results, out, topk_ids, weights), (top_k, experts, width))
+    trial.launch((tokens, 2, 1), (results, out, topk_ids, weights), (top_k, experts, width, 1))
     trial.expect(out, (results.double() * weights.double()[..., None]).nansum(1))

@@ -23,10 +23,10 @@ from ..runtime.registry import register
 from ..runtime.trial import Trial
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["N0", "N1", "early"])
 def dense_kernel(
     x: tl.tensor, w0: tl.tensor, w1: tl.tensor, w2: tl.tensor, b0: tl.tensor, b1: tl.tensor, b2: tl.tensor,
-    out: tl.tensor, K: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, HAS_BIAS: tl.constexpr,
+    out: tl.tensor, N0: tl.tensor, N1: tl.tensor, early: tl.tensor, K: tl.constexpr, HAS_BIAS: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:
     """BLOCK_N divides each width."""
@@ -37,14 +37,14 @@ def dense_kernel(
     elif first >= N0:
         weight, bias, row = w1, b1, first - N0
     n, k = tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)[None, :]
-    weight += (row + n[:, None]) * K + k
-    tile, sums = tl.load(weight, mask=k < K, other=0.0), tl.zeros((BLOCK_N,), tl.float32)
+    weight += row.to(tl.int64) * K + n[:, None] * K + k
+    tile, sums = tl.load(weight, mask=k < K, other=0.0, eviction_policy="evict_first"), tl.zeros((BLOCK_N,), tl.float32)
     if HAS_BIAS:
         sums += tl.load(bias + row + n).to(tl.float32)
-    pdl_hand_over(USE_PDL)
+    pdl_hand_over(USE_PDL, early)
     for start in tl.static_range(0, K, BLOCK_K):
         if start > 0:
-            tile = tl.load(weight + start, mask=start + k < K, other=0.0)
+            tile = tl.load(weight + start, mask=start + k < K, other=0.0, eviction_policy="evict_first")
         sums += tl.sum(tile.to(tl.float32) * tl.load(x + start + k, mask=start + k < K, other=0.0).to(tl.float32), 1)
     tl.store(out + first + n, sums)
 
@@ -54,20 +54,16 @@ def dense_token(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]) 
     x, device, widths = readable(x), device_for(x.device), [len(weight) for weight in weights]
     tensors = (x, *[*weights, x, x][:3], *[*biases, x, x, x][:3], x.new_empty((*x.shape[:-1], sum(widths))))
     constants = _constexprs(x.shape[-1], widths, bool(biases), device.gpu)
-    device.launch(kernel_variant(dense_kernel, tensors, constants), _grid(constants), tensors, ())
+    grid, numbers = (sum(widths) // constants["BLOCK_N"], 1, 1), (*[*widths, 0][:2], device.hands_over_early)
+    device.launch(kernel_variant(dense_kernel, tensors, constants), grid, tensors, numbers)
     return tensors[-1]
-
-
-def _grid(c: dict[str, Any]) -> tuple[int, int, int]:
-    return (c["N0"] + c["N1"] + c["N2"]) // c["BLOCK_N"], 1, 1
 
 
 def _constexprs(k: int, widths: Sequence[int], has_bias: bool, gpu: GpuInfo) -> dict[str, Any]:
     """A program holds 8,192 weights at a time."""
     block_k = min(power_of_two(k), 4096)
     block_n = min(8192 // block_k, *(width & -width for width in widths))
-    sizes = dict(zip(("K", "N0", "N1", "N2"), (k, *widths, 0, 0)))
-    return {**sizes, "HAS_BIAS": has_bias, "BLOCK_N": block_n, "BLOCK_K": block_k, **launch_options(4, gpu.has_pdl)}
+    return {"K": k, "HAS_BIAS": has_bias, "BLOCK_N": block_n, "BLOCK_K": block_k, **launch_options(4, gpu.has_pdl)}
 
 
 def _examples(gpu: GpuInfo) -> Iterator[CompiledKernel]:
@@ -76,13 +72,9 @@ def _examples(gpu: GpuInfo) -> Iterator[CompiledKernel]:
 
 @register(dense_kernel, _examples)
 def _check(trial: Trial) -> None:
-    """The rows of the weights are windows on one random sequence, since drawing them all would be slow."""
     c, dtype = trial.constexprs, trial.dtypes[0]
-    k, widths = c["K"], [c["N0"], c["N1"], c["N2"]]
-    x, values = trial.normal(k, dtype=dtype, scale=k**-0.5), trial.normal(k + sum(widths) - 1, dtype=dtype)
-    bias, out = trial.normal(sum(widths), dtype=dtype), trial.output(sum(widths), dtype=dtype)
-    parts = (*values.unfold(0, k, 1).split(widths), *bias.split(widths))
-    operands = (each.clone(memory_format=torch.contiguous_format) if len(each) else x for each in parts)
-    trial.launch(_grid(c), (x, *operands, out))
-    exact = torch.cat([rows @ x.double() for rows in values.double().unfold(0, k, 1).split(256)])
-    trial.expect(out, exact + bias.double() * c["HAS_BIAS"])
+    widths = [blocks * c["BLOCK_N"] for blocks in (2, 1, 3)]
+    x, out = trial.normal(c["K"], dtype=dtype, scale=c["K"] ** -0.5), trial.output(sum(widths), dtype=dtype)
+    weights, biases = ([trial.normal(n, *k, dtype=dtype) for n in widths] for k in ([c["K"]], []))
+    trial.launch((6, 1, 1), (x, *weights, *biases, out), (*widths[:2], 1))
+    trial.expect(out, torch.cat(weights).double() @ x.double() + torch.cat(biases).double() * c["HAS_BIAS"])

@@ -36,13 +36,14 @@ def of_part(part: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.tens
     return chosen
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["early"])
 def shrink_kernel(
     x: tl.tensor,
     h: tl.tensor,
     a0: tl.tensor,
     a1: tl.tensor,
     a2: tl.tensor,
+    early: tl.tensor,
     K: tl.constexpr,
     RANK: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -53,7 +54,7 @@ def shrink_kernel(
     a = of_part(part, a0, a1, a2) + rank * K
     if USE_PDL:
         prefetch(a.to(tl.int64), K * (a0.dtype.element_ty.primitive_bitwidth // 8))
-    pdl_hand_over(USE_PDL)
+    pdl_hand_over(USE_PDL, early)
     sums = tl.zeros((BLOCK_K,), tl.float32)
     for first in tl.static_range(0, K, BLOCK_K):
         k = first + tl.arange(0, BLOCK_K)
@@ -62,7 +63,7 @@ def shrink_kernel(
     tl.store(h + (row * tl.num_programs(1) + part) * RANK + rank, tl.sum(sums))
 
 
-@triton.jit(do_not_specialize=["first0", "first1", "first2", "n0", "n1", "n2", "width"])
+@triton.jit(do_not_specialize=["first0", "first1", "first2", "n0", "n1", "n2", "width", "early"])
 def expand_kernel(
     h: tl.tensor,
     out: tl.tensor,
@@ -79,6 +80,7 @@ def expand_kernel(
     n1: tl.tensor,
     n2: tl.tensor,
     width: tl.tensor,
+    early: tl.tensor,
     RANK: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_R: tl.constexpr,
@@ -92,7 +94,7 @@ def expand_kernel(
         if columns > 0:
             BYTES: tl.constexpr = RANK * (b0.dtype.element_ty.primitive_bitwidth // 8)
             prefetch(b.to(tl.int64), tl.minimum(columns, BLOCK_N) * BYTES)
-    pdl_hand_over(USE_PDL)
+    pdl_hand_over(USE_PDL, early)
     n, r = tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_R)[None, :]
     out += row * width + of_part(part, first0, first1, first2) + start + n
     base = tl.load(out, mask=n < columns, other=0.0).to(tl.float32)
@@ -127,12 +129,12 @@ def add_adapters(x: Tensor, out: Tensor, adapters: Sequence[Adapter]) -> Tensor:
 
     tensors = (x, h, *_three(a))
     shrink = kernel_variant(shrink_kernel, tensors, shrink_constexprs(k, rank, device.gpu))
-    device.launch(shrink, (rank, len(adapters), rows), tensors, ())
+    device.launch(shrink, (rank, len(adapters), rows), tensors, (device.hands_over_early,))
 
     tensors, constants = (h, out, *_three(b), *_three(scales)), expand_constexprs(rank, device.gpu)
     grid = (ceil_div(max(widths), constants["BLOCK_N"]), len(adapters), rows)
     numbers = (*_three(first_columns), *_three(widths), out.shape[-1])
-    device.launch(kernel_variant(expand_kernel, tensors, constants), grid, tensors, numbers)
+    device.launch(kernel_variant(expand_kernel, tensors, constants), grid, tensors, (*numbers, device.hands_over_early))
     return out
 
 
@@ -161,7 +163,7 @@ def _check_shrink(trial: Trial) -> None:
     k, rank = trial.constexprs["K"], trial.constexprs["RANK"]
     x, h = trial.normal(2, k, dtype=trial.dtypes[0]), trial.output(2, 3, rank, dtype=torch.float32)
     a = [trial.normal(rank, k, dtype=dtype) for dtype in trial.dtypes[2:]]
-    trial.launch((rank, 3, 2), (x, h, *a))
+    trial.launch((rank, 3, 2), (x, h, *a), (1,))
     trial.expect(h.flatten(), (x.double() @ torch.cat(a).double().T).flatten())
 
 
@@ -177,5 +179,5 @@ def _check_expand(trial: Trial) -> None:
     h, base = trial.normal(2, 3, rank, dtype=torch.float32), trial.normal(2, sum(widths), dtype=trial.dtypes[1])
     b = [trial.normal(width, rank, dtype=dtype) for width, dtype in zip(widths, trial.dtypes[2:])]
     out, scales = trial.put(base.clone()), [trial.normal(1, dtype=torch.float32) for _ in widths]
-    trial.launch((2, 3, 2), (h, out, *b, *scales), (0, widths[0], sum(widths[:2]), *widths, sum(widths)))
+    trial.launch((2, 3, 2), (h, out, *b, *scales), (0, widths[0], sum(widths[:2]), *widths, sum(widths), 1))
     trial.expect(out, base + torch.cat([scales[n] * h[:, n].double() @ b[n].double().T for n in range(3)], 1))

@@ -22,15 +22,17 @@ from ..runtime.registry import register
 from ..runtime.trial import Trial
 
 
-@triton.jit(do_not_specialize=["has_delta"])
+@triton.jit(do_not_specialize=["has_delta", "early"])
 def rms_norm_kernel(
     x: tl.tensor, delta: tl.tensor, weight: tl.tensor, total: tl.tensor, out: tl.tensor, has_delta: tl.tensor,
-    N: tl.constexpr, EPS: tl.constexpr, OFFSET: tl.constexpr, BLOCK_N: tl.constexpr, USE_PDL: tl.constexpr,
+    early: tl.tensor, N: tl.constexpr, EPS: tl.constexpr, OFFSET: tl.constexpr, BLOCK_N: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     column = tl.arange(0, BLOCK_N)
     place, live = tl.program_id(0).to(tl.int64) * N + column, column < N
-    pdl_hand_over(USE_PDL)
-    gain = tl.load(weight + column, mask=live, other=0.0).to(tl.float32) + OFFSET
+    gain = tl.load(weight + column, mask=live, other=0.0)
+    pdl_hand_over(USE_PDL, early)
+    gain = gain.to(tl.float32) + OFFSET
     values = tl.load(x + place, mask=live, other=0.0).to(tl.float32)
     values += tl.load(delta + place, mask=live & (has_delta != 0), other=0.0).to(tl.float32)
     rounded = values.to(x.dtype.element_ty)
@@ -59,7 +61,7 @@ class RmsNorm(NamedTuple):
         tensors = (x, x if delta is None else delta, readable(self.weight), total, out)
         device = device_for(x.device)
         kernel = kernel_variant(rms_norm_kernel, tensors, norm_constexprs(width, self.eps, self.offset, device.gpu))
-        device.launch(kernel, (x.numel() // width, 1, 1), tensors, (int(delta is not None),))
+        device.launch(kernel, (x.numel() // width, 1, 1), tensors, (int(delta is not None), device.hands_over_early))
         return total, out
 
 
@@ -81,7 +83,7 @@ def _check(trial: Trial) -> None:
         x, delta = (trial.normal(3, width, dtype=dtype) for dtype in trial.dtypes[:2])
         weight = trial.normal(width, dtype=trial.dtypes[2])
         total, out = (trial.output(3, width, dtype=dtype) for dtype in trial.dtypes[3:])
-        trial.launch((3, 1, 1), (x, delta, weight, total, out), (has_delta,))
+        trial.launch((3, 1, 1), (x, delta, weight, total, out), (has_delta, 1))
         exact = x.double() + delta.double() * has_delta
         trial.expect(total, exact if has_delta else exact * torch.nan)
         trial.expect(out, exact * (exact.square().mean(-1, keepdim=True) + eps).rsqrt() * (weight.double() + offset))

@@ -25,13 +25,14 @@ from ..runtime.trial import Trial
 _BLOCK_M, _BLOCK_N = 16, 32
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "early"])
 def per_head_kernel(
-    x: tl.tensor, weights: tl.tensor, out: tl.tensor, rows: tl.tensor, HEADS: tl.constexpr, K: tl.constexpr,
-    N: tl.constexpr, X_ROW: tl.constexpr, X_HEAD: tl.constexpr, W_HEAD: tl.constexpr, W_K: tl.constexpr,
-    W_N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, USE_PDL: tl.constexpr,
+    x: tl.tensor, weights: tl.tensor, out: tl.tensor, rows: tl.tensor, early: tl.tensor, HEADS: tl.constexpr,
+    K: tl.constexpr, N: tl.constexpr, X_ROW: tl.constexpr, X_HEAD: tl.constexpr, W_HEAD: tl.constexpr,
+    W_K: tl.constexpr, W_N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    pdl_hand_over(USE_PDL)
+    pdl_hand_over(USE_PDL, early)
     row = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     n, head = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :], tl.program_id(2)
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
@@ -48,7 +49,7 @@ def per_head(x: Tensor, weights: Tensor) -> Tensor:
     weights = weights if weights.data_ptr() % 16 == 0 else readable(weights)
     tensors, device = (x, weights, x.new_empty(*x.shape[:2], weights.shape[2])), device_for(x.device)
     kernel = kernel_variant(per_head_kernel, tensors, _constexprs(x, weights, device.gpu))
-    device.launch(kernel, _grid(tensors[2]), tensors, (len(x),))
+    device.launch(kernel, _grid(tensors[2]), tensors, (len(x), device.hands_over_early))
     return tensors[2]
 
 
@@ -80,5 +81,5 @@ def _check(trial: Trial) -> None:
     memories = [trial.normal(1 + sum((n - 1) * s for n, s in zip(*own)), dtype=dtype) for own in zip(shapes, strides)]
     x, weights = (Tensor.as_strided(*own).double() for own in zip(memories, shapes, strides))
     out = trial.output(rows, c["HEADS"], c["N"], dtype=dtype)
-    trial.launch(_grid(out), (*memories, out), (rows,))
+    trial.launch(_grid(out), (*memories, out), (rows, 1))
     trial.expect(out, (x.transpose(0, 1) @ weights).transpose(0, 1))

@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 
 from ..attention.heads import load_heads
-from ..attention.jit import HEADER, MASKED_SCORE, PER_SEQUENCE, scaled, slot_of
+from ..attention.jit import HEADER, PER_SEQUENCE
+from ..attention.softmax import MASKED_SCORE, scaled, slot_of
 from ..language.tile_ops import address_in_table, product
 
 LOG2_E = tl.constexpr(1.4426950408889634)

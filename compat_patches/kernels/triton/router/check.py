@@ -35,7 +35,7 @@ def _check(trial: Trial) -> None:
     x, *own = (trial.normal(*shape, dtype=dtype, scale=size) for shape, dtype, size in zip(shapes, dtypes, sizes))
     shown, weights, ids = (trial.output(rows, n, dtype=dtype) for n, dtype in zip((experts, slots, slots), dtypes[7:]))
     scratch = trial.output(scratch_floats(rows, c), dtype=torch.float32)
-    trial.launch(grid_of(rows, c), (x, *own, shown, weights, ids, scratch))
+    trial.launch(grid_of(rows, c), (x, *own, shown, weights, ids, scratch), (1,))
 
     used = (c["HAS_BIAS"], c["NORM_EPS"], c["CORRECTED"], c["SCALED"])
     bias, gain, correction, scales = (each.double() if is_used else None for each, is_used in zip(own[1:], used))

@@ -55,10 +55,10 @@ def in_best_groups(
     return is_kept
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["early"])
 def router_kernel(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, gain: tl.tensor, correction: tl.tensor, scales: tl.tensor,
-    shared_gate: tl.tensor, shown: tl.tensor, weights: tl.tensor, ids: tl.tensor, scratch: tl.tensor,
+    shared_gate: tl.tensor, shown: tl.tensor, weights: tl.tensor, ids: tl.tensor, scratch: tl.tensor, early: tl.tensor,
     HIDDEN: tl.constexpr, E: tl.constexpr, K: tl.constexpr, HAS_BIAS: tl.constexpr, NORM_EPS: tl.constexpr,
     GAIN_FACTOR: tl.constexpr, ROUNDS: tl.constexpr, SIGMOID: tl.constexpr, CORRECTED: tl.constexpr,
     GROUPS: tl.constexpr, KEPT: tl.constexpr, BY_TWO: tl.constexpr, NORMALIZES: tl.constexpr, FACTOR: tl.constexpr,
@@ -74,7 +74,7 @@ def router_kernel(
             source, is_own = shared_gate, own == first
     source += tl.arange(0, BLOCK_E)[:, None] * HIDDEN + column
     tile = tl.load(source, mask=is_own[:, None] & (column < HIDDEN), other=0.0)
-    pdl_hand_over(USE_PDL)
+    pdl_hand_over(USE_PDL, early)
 
     seen = peek_counter(scratch, splits + 1)  # also for a single program, which counts itself in too
     sums, squares = tl.zeros((BLOCK_E,), tl.float32), 0.0

@@ -56,7 +56,7 @@ class Router(NamedTuple):
         inputs = (readable(self.weight if each is None else each) for each in (x, *self[1:7]))
         tensors = (*inputs, shown, weights, ids, device.scratch(x, scratch_floats(rows, constants)))
         kernel = device.shared(CompiledKernel(router_kernel, [each.dtype for each in tensors], constants, self.rule))
-        device.launch(kernel, grid_of(rows, constants), tensors, ())
+        device.launch(kernel, grid_of(rows, constants), tensors, (device.hands_over_early,))
         return shown, weights, ids
 
     def logits(self, x: Tensor) -> Tensor:

@@ -42,6 +42,9 @@ class Device:
         )
         self._variants: dict[tuple[Any, ...], CompiledKernel] = {}
         self._has_built = False
+        # Set by each product, for the short kernels after it. The preloaded loop gains from beginning while the last
+        # product still runs. The others would spread unevenly over the GPU, and take up to a third longer.
+        self.hands_over_early = 0
 
     def current(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext() if self.is_current() else torch.cuda.device(self.index)

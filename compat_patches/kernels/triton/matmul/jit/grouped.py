@@ -12,7 +12,7 @@ no slot end at once. Without MOE there is one expert, and a slot is a row of x.
 import triton
 import triton.language as tl
 
-from ...language.hopper import pdl_wait
+from ...language.hopper import pdl_wait, prefetch
 from ...language.split_k import store_sums
 from .matmul import multiply_tile
 from .table import bias_in_table, find_part, operand_in_table
@@ -38,14 +38,19 @@ def slots_of_block(
 
 @triton.jit(do_not_specialize=[
     "slots", "splits", "has_bias", "N0", "N1", "N2", "K", "groups", "experts", "slots_per_row", "is_sorted",
+    "follows_router",
 ])
 def grouped_kernel(
     x: tl.tensor, out: tl.tensor, scratch: tl.tensor, w0: tl.tensor, w1: tl.tensor, w2: tl.tensor, w3: tl.tensor,
     w4: tl.tensor, w5: tl.tensor, bias: tl.tensor, topk_ids: tl.tensor, routing: tl.tensor, slots: tl.tensor,
     splits: tl.tensor, has_bias: tl.tensor, N0: tl.tensor, N1: tl.tensor, N2: tl.tensor, K: tl.tensor,
-    groups: tl.tensor, experts: tl.tensor, slots_per_row: tl.tensor, is_sorted: tl.tensor, META: tl.constexpr,
+    groups: tl.tensor, experts: tl.tensor, slots_per_row: tl.tensor, is_sorted: tl.tensor, follows_router: tl.tensor,
+    META: tl.constexpr,
 ) -> None:
-    """w0 to `bias` are all the table. With HAS_GAPS, a weight whose entries are 0 is left to another launch."""
+    """w0 to `bias` are all the table. With HAS_GAPS, a weight whose entries are 0 is left to another launch.
+
+    Unless it `follows_router`, an earlier product has waited for the routing, and this one may read it at once.
+    """
     BLOCK_M: tl.constexpr = META.value.BLOCK_M
     N_ALIGN: tl.constexpr = META.value.N_ALIGN
     place = tl.arange(0, BLOCK_M)[None, :]
@@ -53,13 +58,17 @@ def grouped_kernel(
         splits = tl.full((), 1, tl.int32)
     if META.value.MOE:
         if META.value.USE_PDL:
-            pdl_wait()  # for the routing
+            if follows_router != 0 or META.value.LOOP != "preloaded":
+                if tl.program_id(0) + tl.program_id(1) + tl.program_id(2) == 0:  # it is the next thing to wait for
+                    parts = 1 + (N1 > 0).to(tl.int32)
+                    prefetch(w0.to(tl.int64), parts * experts * (META.value.OPERANDS + 1) // 2 * 16)
+                pdl_wait()  # for the routing
         expert, slot, count = slots_of_block(topk_ids, routing, slots, is_sorted, BLOCK_M)
         source = (slot // slots_per_row).to(tl.int64)
         slot = slot.to(tl.int64)
     else:
         expert, slot, count = 0, tl.program_id(0) * BLOCK_M + place, slots - tl.program_id(0) * BLOCK_M
-        source = slot % slots
+        source = slot if BLOCK_M == 1 else slot % slots
 
     part, tile, N, first_column = find_part(tl.program_id(1), N0, N1, N2, META.value.BLOCK_N, N_ALIGN)
     out += first_column
@@ -81,3 +90,5 @@ def grouped_kernel(
             total, out, scratch, own_bias, seen, slot, place < count, column, live_column, slots, width, splits,
             has_bias, META.value.NUM_WARPS,
         )
+    elif META.value.USE_PDL:  # a launch that ended before the one ahead of it would hide that from the next
+        pdl_wait()

@@ -13,6 +13,7 @@ from ...language.hopper import pdl_wait, prefetch
 from ...language.split_k import peek_counter, store_sums
 from ...language.tile_ops import below
 from .mma import mma_sums
+from .preloaded import preloaded_sums
 
 
 @triton.jit(do_not_specialize=["M", "splits", "has_bias", "N", "K", "groups", "period"])
@@ -25,8 +26,9 @@ def matmul_kernel(
     N = N // META.value.N_ALIGN * META.value.N_ALIGN  # tells the compiler that wide loads are aligned
     if META.value.LOOP == "diagonal":  # its programs are so short that a division would show
         M, splits = tl.full((), 2**30, tl.int32), tl.full((), 1, tl.int32)
+    source = row if META.value.BLOCK_M == 1 else row % M
     total, seen, column, live = multiply_tile(
-        x, scratch, w0, w1, w2, w3, w4, w5, row % M, row < M, tile, tl.num_programs(1), splits, N, K, groups, period,
+        x, scratch, w0, w1, w2, w3, w4, w5, source, row < M, tile, tl.num_programs(1), splits, N, K, groups, period,
         META,
     )
     WARPS: tl.constexpr = META.value.NUM_WARPS
@@ -48,6 +50,26 @@ def multiply_tile(
     K, split = K // META.value.K_ALIGN * META.value.K_ALIGN, tl.program_id(2)
     steps = tl.cdiv(K, META.value.BLOCK_K)
     first, last = split * steps // splits, (split + 1) * steps // splits
+    if META.value.LOOP == "preloaded":
+        total, seen = preloaded_sums(x + tl.max(source) * K, scratch, w0, w1, w2, tile, first, last, splits, N, K, META)
+        total = total[:, None]
+    else:
+        wait_for_input(w0, tile, tiles, first, last, N, K, META)
+        seen = peek_counter(scratch, splits)
+        total = sums_of_tile(x, w0, w1, w2, w3, w4, w5, source, live_row, tile, first, last, N, K, groups, period, META)
+    column = META.value.columns(tile, N, period, META)
+    live = below(column, N, META.value.WHOLE_N)
+    if META.value.SCALES_COLUMNS:
+        total *= META.value.column_scales(w0, w1, w2, w3, w4, w5, column, live, META)[:, None]
+    return total, seen, column, live
+
+
+@triton.jit
+def wait_for_input(
+    w0: tl.tensor, tile: tl.tensor, tiles: tl.tensor, first: tl.tensor, last: tl.tensor, N: tl.tensor, K: tl.tensor,
+    META: tl.constexpr,
+) -> None:
+    """A dependent launch has the first of its codes brought into L2 meanwhile."""
     if META.value.USE_PDL:
         if META.value.K_MAJOR and (META.value.WHOLE_K and META.value.WHOLE_N):
             # The first two steps of a split are one stretch of memory. Each tile fetches a share of it.
@@ -60,7 +82,13 @@ def multiply_tile(
                 prefetch(w0.to(tl.int64) + start * size, tl.minimum(N - start, META.value.BLOCK_N) * size)
         pdl_wait()
 
-    seen = peek_counter(scratch, splits)
+
+@triton.jit
+def sums_of_tile(
+    x: tl.tensor, w0: tl.tensor, w1: tl.tensor, w2: tl.tensor, w3: tl.tensor, w4: tl.tensor, w5: tl.tensor,
+    source: tl.tensor, live_row: tl.tensor, tile: tl.tensor, first: tl.tensor, last: tl.tensor, N: tl.tensor,
+    K: tl.tensor, groups: tl.tensor, period: tl.tensor, META: tl.constexpr,
+) -> tl.tensor:
     if META.value.LOOP == "gemv":
         x_row = x + tl.max(source) * K
         total = META.value.gemv(x_row, w0, w1, w2, w3, w4, w5, tile, first, last, N, K, groups, META)[:, None]
@@ -74,8 +102,4 @@ def multiply_tile(
         tl.static_assert(META.value.LOOP == "mma")
         x_rows = x + source * K
         total = mma_sums(x_rows, live_row, w0, w1, w2, w3, w4, w5, tile, first, last, N, K, groups, period, META)
-    column = META.value.columns(tile, N, period, META)
-    live = below(column, N, META.value.WHOLE_N)
-    if META.value.SCALES_COLUMNS:
-        total *= META.value.column_scales(w0, w1, w2, w3, w4, w5, column, live, META)[:, None]
-    return total, seen, column, live
+    return total
