@@ -84,7 +84,7 @@ def delta_chunks_kernel(
     CHUNK: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, PRECISION: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:
     """The grid is (chunks or blocks of V, heads, sequences). `state` changes in place."""
-    pdl_hand_over(USE_PDL)
+    pdl_hand_over(USE_PDL, early=0)
     RECORD: tl.constexpr = (2 * CHUNK + 4) * CHUNK
     head, sequence, chunks = tl.program_id(1), tl.program_id(2).to(tl.int64), tl.cdiv(tokens, CHUNK)
     token, dk = tl.arange(0, CHUNK), tl.arange(0, BLOCK_K)

@@ -29,7 +29,7 @@ def convolution_kernel(
     x: tl.tensor, weight: tl.tensor, out: tl.tensor, tokens: tl.tensor, CHANNELS: tl.constexpr, TAPS: tl.constexpr,
     BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:
-    pdl_hand_over(USE_PDL)
+    pdl_hand_over(USE_PDL, early=0)
     t = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
     channel = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
     place, live = (tl.program_id(2).to(tl.int64) * tokens + t) * CHANNELS + channel, (t < tokens) & (channel < CHANNELS)

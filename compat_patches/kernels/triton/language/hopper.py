@@ -25,7 +25,7 @@ def pdl_launch_dependents(steps_to_go: tl.tensor) -> None:
 
 
 @triton.jit
-def pdl_hand_over(USE_PDL: tl.constexpr, early: tl.tensor = 0) -> None:
+def pdl_hand_over(USE_PDL: tl.constexpr, early: tl.tensor) -> None:
     """Opens a short kernel: waits for its inputs, then lets the next kernel fetch its weights while this one runs.
 
     If `early`, the next may begin even before that wait. `Device.hands_over_early` says when that pays.

@@ -22,6 +22,7 @@ from ..runtime.options import launch_options
 from .jit.dequantize import dequantize_kernel
 from .jit.grouped import grouped_kernel
 from .jit.matmul import matmul_kernel
+from .jit.preloaded import preloaded_sums
 from .operands import kernel_dtypes, scalar_operands
 from .schedules import COLUMNS, PipelinedTile, Schedule, architecture_of
 
@@ -178,8 +179,12 @@ class Product:
     def _constexprs(self, tile: Tile, use_pdl: bool, **own: Any) -> dict[str, Any]:
         tiling, constants = self.tiling, self.tiling.constants()
         options, loop = launch_options(tile.warps, use_pdl, tile.stages), "unpack" if tile.loop == "mma" else tile.loop
-        fields: dict[str, Any] = {
-            **(tiling.preloaded_fields() if loop == "preloaded" else {loop: getattr(tiling, loop)}),
+        if loop == "preloaded":  # the kernel does not call it by name, since older releases of Triton could not read it
+            functions = {loop: preloaded_sums, **tiling.preloaded_fields()}
+        else:
+            functions = {loop: getattr(tiling, loop)}
+        fields = {
+            **functions,
             "columns": tiling.columns,
             **constants,
             **self._fields(tile.block_k),

@@ -28,7 +28,7 @@ def top_k_kernel(
     x: tl.tensor, values: tl.tensor, indices: tl.tensor, N: tl.constexpr, K: tl.constexpr, BLOCK_N: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    pdl_hand_over(USE_PDL)
+    pdl_hand_over(USE_PDL, early=0)
     row, column = tl.program_id(0), tl.arange(0, BLOCK_N)
     scores = tl.load(x + row * N + column, mask=column < N, other=0.0)
     # Integers in the order of the floats, with NaN on top as in torch. The low bits settle a tie.

@@ -13,7 +13,6 @@ from ...language.hopper import pdl_wait, prefetch
 from ...language.split_k import peek_counter, store_sums
 from ...language.tile_ops import below
 from .mma import mma_sums
-from .preloaded import preloaded_sums
 
 
 @triton.jit(do_not_specialize=["M", "splits", "has_bias", "N", "K", "groups", "period"])
@@ -51,7 +50,8 @@ def multiply_tile(
     steps = tl.cdiv(K, META.value.BLOCK_K)
     first, last = split * steps // splits, (split + 1) * steps // splits
     if META.value.LOOP == "preloaded":
-        total, seen = preloaded_sums(x + tl.max(source) * K, scratch, w0, w1, w2, tile, first, last, splits, N, K, META)
+        x_row = x + tl.max(source) * K
+        total, seen = META.value.preloaded(x_row, scratch, w0, w1, w2, tile, first, last, splits, N, K, META)
         total = total[:, None]
     else:
         wait_for_input(w0, tile, tiles, first, last, N, K, META)
