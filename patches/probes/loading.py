@@ -30,7 +30,7 @@ def newer_config() -> None:
     config = upstream("transformers").AutoConfig.from_pretrained(folder)
     theta = config.rope_theta if "rope_theta" in vars(config) else config.rope_parameters["rope_theta"]
     assert theta == 5e5, f"rope_theta is read as {theta:g}, not 500000"
-    with editing_config(folder := save_tiny_model()) as saved:
+    with editing_config(folder := Path(save_tiny_model())) as saved:
         saved["quantization_config"] = None
     try:
         _load(folder)

@@ -67,7 +67,7 @@ def separate_granites_experts(model: nn.Module, checkpoint: Checkpoint, block_cl
     """The first releases of transformers 5 still have this interface."""
     is_by_projection = any(".input_linear." in layer for layer in checkpoint.packed_layers)
     for parent in list(model.modules()):
-        for name, child in parent._modules.items():
+        for name, child in parent.named_children():
             if not type(child).__name__.startswith("GraniteMoe"):
                 continue
             if is_by_projection and type(child).__name__.endswith("ParallelExperts"):
