@@ -3,6 +3,7 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import torch
@@ -47,6 +48,9 @@ def _calls_of(class_name: str, load: Callable[[], Any]) -> int:
         return forward(self, hidden_states, *args, **kwargs)
 
     kind.forward = counting
+    for module in model.modules():  # accelerate 1.1 hooks a bitsandbytes model, and keeps the old method
+        if type(module) is kind and "_old_forward" in vars(module):
+            module._old_forward = MethodType(counting, module)
     lengths = {"min_new_tokens": _STEPS, "max_new_tokens": _STEPS}
     out = model.generate(TOKENS.to(model.device), **lengths, output_logits=True, return_dict_in_generate=True)
     kind.forward = forward
