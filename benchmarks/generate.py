@@ -66,8 +66,8 @@ class Script:
         return self.rate(**options)
 
     def step_rate(self, **options: Any) -> float:
-        """Without the prompt's time."""
-        _, prompt, whole = (self.seconds(count, **options) for count in (NEW_TOKENS, 1, NEW_TOKENS))
+        """Without the prompt's time. One of the first calls may capture the prompt."""
+        *_, prompt, whole = (self.seconds(count, **options) for count in (NEW_TOKENS, 1, 1, 1, 1, NEW_TOKENS))
         return (NEW_TOKENS - 1) / (whole - prompt)
 
 
