@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-# How far rounding alone takes the logits of two right computations apart, with room to spare.
-_TOLERANCE = {torch.float32: 2e-3, torch.float16: 2e-2, torch.bfloat16: 8e-2}
+# How far rounding alone takes the logits of two right computations apart, with room to spare. In a deep model it grows
+# layer by layer, and bfloat16's is eight times float16's.
+_TOLERANCE = {torch.float32: 2e-3, torch.float16: 2e-2, torch.bfloat16: 0.16}
 TOP_K = (torch.topk, Tensor.topk)
 
 
