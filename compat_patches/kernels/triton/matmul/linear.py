@@ -35,9 +35,10 @@ class TritonKernel(LinearKernel):
             raise Unavailable(str(self._dequantize.failure))
 
     def matmul(self, x: Tensor, weight: PackedWeight, keep_scratch: bool = True) -> Tensor:
-        operands = kernel_operands(weight, self._spec.act_order)
-        with fixed_weights(are_weights_fixed() and all(map(is_readable, operands))):  # or else they are copied first
-            launch = self._launch_for(x)
+        if are_weights_fixed() and not all(map(is_readable, kernel_operands(weight, self._spec.act_order))):
+            with fixed_weights(False):  # they are copied just before the launch
+                return self.matmul(x, weight, keep_scratch)
+        launch = self._launch_for(x)
         if launch is None:
             if self._is_plain_product(x):
                 return x @ self.dequantize(weight)
