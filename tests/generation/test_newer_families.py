@@ -8,6 +8,8 @@ from torch.overrides import TorchFunctionMode
 
 from compat_patches.decoding.agreement import TOP_K
 from compat_patches.decoding.fusion import dense
+from compat_patches.kernels.device import gpu_info
+from compat_patches.kernels.triton.attention.launch import has_latent_attention
 from compat_patches.kernels.triton.delta_rule import chunks, convolution
 from compat_patches.patches.probes.tiny import TOKENS
 from tests.conftest import GPUS
@@ -91,6 +93,11 @@ class NearTies(TorchFunctionMode):
         return result
 
 
+def skip_before_ampere():
+    if not has_latent_attention(gpu_info(torch.empty(0, device=DEVICE).device)):
+        pytest.skip("latent attention runs eagerly before Ampere")
+
+
 def check_every_step(model, prompt, steps, cache=None, **options):
     """The eager model goes on from its own cache, so that an error in ours shows in the next turn."""
     own, eagers = ({"past_key_values": each} for each in cache) if cache else ({}, {})
@@ -102,7 +109,9 @@ def check_every_step(model, prompt, steps, cache=None, **options):
         eager = eager_run(model, out, prompt, **options, **eagers)
     got, expected = (torch.stack(each.logits).float().cpu() for each in (out, eager))
     errors, is_tied = (got - expected).norm(dim=-1) / expected.norm(dim=-1), torch.stack(ties.steps)
-    assert errors[~is_tied].max() < 0.015 and errors.isfinite().all()
+    # A tie that does tip changes its token's keys too, and the later steps attend to those.
+    follows_a_tip = (is_tied & (errors > 0.015)).cumsum(0) > 0
+    assert (errors < torch.where(follows_a_tip, 0.05, 0.015))[~is_tied].all() and errors.isfinite().all()
     assert steps < 30 or is_tied.float().mean() < 0.3
     return out.sequences, (out.past_key_values, eager.past_key_values)
 
@@ -111,6 +120,8 @@ def check_every_step(model, prompt, steps, cache=None, **options):
 @pytest.mark.parametrize("case", [case for case in CASES if GPUS or case not in ONLY_ON_A_GPU])
 def test_a_padded_batch_and_its_second_turn_get_the_eager_logits(case):
     family, settings, fused = CASES[case]
+    if "latent" in fused:
+        skip_before_ampere()
     model, prompt = packed_model(family, **copy.deepcopy(settings)), TOKENS[:, :11].to(DEVICE)
     mask = (torch.arange(11) >= torch.tensor([[0], [4]])).long().to(DEVICE)
     text, caches = check_every_step(model, prompt * mask, STEPS, attention_mask=mask)
@@ -167,6 +178,7 @@ def test_dense_attention_beside_packed_experts(monkeypatch):
 
 @pytest.mark.slow
 def test_an_adapter_on_the_latent_weights_takes_part():
+    skip_before_ampere()
     peft, model = pytest.importorskip("peft"), packed_model("glm4_moe_lite", **LATENT, mlp_layer_types=["dense"] * 2)
     model.add_adapter(
         peft.LoraConfig(r=4, lora_alpha=16, target_modules=["kv_b_proj", "q_a_proj"], init_lora_weights=False)
@@ -199,3 +211,10 @@ def test_a_layer_that_runs_twice_on_one_cache_is_not_replayed():
     model.model.layers.append(model.model.layers[0])
     model.config.num_hidden_layers = 2
     check_eager(model, "appends to its KV cache twice", steps=2)
+
+
+def test_a_hybrid_is_spared_the_walk_through_its_packed_experts(monkeypatch):
+    """Its convolutions' weights have three dimensions, as dense experts do."""
+    model = packed_model("qwen3_5_moe_text")
+    monkeypatch.setattr(type(model), "_optimize_model_for_decode", lambda _: pytest.fail("it was called"))
+    generate(model, steps=1)

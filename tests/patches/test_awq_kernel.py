@@ -59,7 +59,7 @@ def test_each_fault_is_gone_with_the_patch(fault, patches, device):
 @pytest.mark.gpu  # without one, upstream's layer fails before it gets to the fault
 @pytest.mark.parametrize("fault", FAULTS)
 def test_each_fault_is_there_without_the_patch(fault, patches):
-    patches(COMPAT_PATCHES_DISABLE="autoawq.fast-kernel")
+    patches(COMPAT_PATCHES_DISABLE="autoawq.fast-kernel,autoawq.strided-input")
     layer, _ = awq_layer(128, 128, device="cuda")
     assert layer(torch.randn(1, 2, 128, device="cuda").half()).isfinite().all()
     with pytest.raises((AssertionError, IndexError, RuntimeError, NameError, TypeError)):
