@@ -1,6 +1,7 @@
 """Hybrids, latent attention, sinks, routers and pictures, over a long text with padding and a second turn."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -216,5 +217,9 @@ def test_a_layer_that_runs_twice_on_one_cache_is_not_replayed():
 def test_a_hybrid_is_spared_the_walk_through_its_packed_experts(monkeypatch):
     """Its convolutions' weights have three dimensions, as dense experts do."""
     model = packed_model("qwen3_5_moe_text")
-    monkeypatch.setattr(type(model), "_optimize_model_for_decode", lambda _: pytest.fail("it was called"))
+    if not hasattr(model, "_optimize_model_for_decode"):
+        pytest.skip("this release of transformers makes no such walk")
+    walks = []
+    monkeypatch.setattr(type(model), "_optimize_model_for_decode", lambda _: walks.append(1) or nullcontext())
     generate(model, steps=1)
+    assert not walks
