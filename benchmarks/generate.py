@@ -32,10 +32,13 @@ from .timing import machine, wall_seconds
 NEW_TOKENS, LONG_CONTEXT, PICTURE_TOKENS = 256, 8192, 64
 LLAMA = "Llama-3-8B"
 PLOTTED = {
-    "AWQ": "4 bits, with the import",
+    "AWQ": "AWQ, with the import",
+    "NVFP4": "NVFP4, with the import",
+    "FP8": "FP8, with the import",
+    "bitsandbytes' NF4": "NF4, with the import",
     "fp16, compiled with a static cache": "fp16, compiled",
     "fp16": "fp16",
-    "AutoAWQ's layers, without the import": "4 bits, AutoAWQ",
+    "AutoAWQ's layers, without the import": "AWQ, on AutoAWQ's layers",
 }
 
 
@@ -234,7 +237,7 @@ def plot(figures: dict[str, float], file: Path) -> None:
 
     shown = {caption: figures[label] for label, caption in reversed(PLOTTED.items()) if label in figures}
     _, axes = plt.subplots(figsize=(7, 2.2), layout="constrained")
-    colours = ["tab:blue" if caption == PLOTTED["AWQ"] else "tab:gray" for caption in shown]
+    colours = ["tab:blue" if caption.endswith("with the import") else "tab:gray" for caption in shown]
     axes.bar_label(axes.barh(list(shown), list(shown.values()), color=colours), fmt="%.0f", padding=3)
     axes.set(xlabel="tokens/s over the whole call", title=f"model.generate(), {LLAMA}, {torch.cuda.get_device_name()}")
     axes.spines[["top", "right"]].set_visible(False)
