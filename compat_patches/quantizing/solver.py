@@ -30,6 +30,7 @@ _BLOCK_K = 128  # rows that get the errors of all earlier blocks in one matrix p
 _MOST_GAIN = 256.0
 _BISECTIONS = 8
 _SAMPLE_ROWS = 256
+_CAST_ERROR = 0.4  # in epsilons. A cast to 16 bits alone takes weights 0.3 from their grid, and that is no adapter
 _CROWDED = 0.15  # the mean cosine of the phase, where rounding to nearest loses a third of an update
 
 
@@ -101,7 +102,9 @@ def _left_by_a_merge(weight: Tensor, grid: Grid, g_idx: Tensor) -> Tensor | None
     if (2 * math.pi * inner).cos().sum() <= _CROWDED * len(inner) + 4 * math.sqrt(len(inner)):
         return None
     whole = grid.of(g_idx)
-    return weight - whole.nearest_levels(weight) * whole.scales
+    distance = weight - whole.nearest_levels(weight) * whole.scales
+    stored_as = torch.bfloat16 if torch.equal(weight.bfloat16().float(), weight) else torch.float16
+    return distance if distance.norm() > _CAST_ERROR * torch.finfo(stored_as).eps * weight.norm() else None
 
 
 def _stochastic_levels(weight: Tensor, update: Tensor, grid: Grid) -> Tensor:

@@ -108,6 +108,14 @@ def test_a_small_update_of_rounded_weights_is_kept(size, is_calibrated, weight, 
     assert 0.6 < kept(rounded(base + update, factor)) < 1.4, "as a merged model gives it"
 
 
+@pytest.mark.parametrize("is_calibrated", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_dequantized_weight_goes_back_to_its_grid(dtype, is_calibrated, weight, inputs):
+    stored = rounded(weight, None).to(dtype).float()
+    error = rounded(stored, factor_of(inputs(2000)) if is_calibrated else None) - stored
+    assert error.norm() < 0.5 * torch.finfo(dtype).eps * stored.norm()
+
+
 def test_the_errors_that_keep_an_update_do_not_line_up_with_it():
     """The direction in which an adapter writes is the one that the model is most sensitive to."""
     base, writes = rounded(0.05 * torch.randn(K, 1024), None), torch.randn(1024).sign()
