@@ -119,6 +119,7 @@ def test_the_layout_follows_the_models_dtype_and_changes_only_at_a_call():
 @both_operators
 @pytest.mark.parametrize("case", ["awq", "act-order"])
 def test_training_and_tracing(case, dtype):
+    torch.compiler.reset()  # earlier tests count towards its limit on recompilations
     weight = weight_of(case)
     for layer in (prepared(weight, dtype=dtype), converted(weight, dtype=dtype)):
         x, grad = torch.randn(2, 384, dtype=dtype, requires_grad=True), torch.randn(2, 192, dtype=dtype)

@@ -74,6 +74,7 @@ def test_the_gather(rows, width, dtype, device):
 
 @pytest.mark.slow
 def test_gradients_tracing_and_plain_torch(device, patches):
+    torch.compiler.reset()  # earlier tests count towards its limit on recompilations
     weight = act_order(device)
     layer, x = sorted_layer(weight), torch.randn(3, 128, device=device).half()
     for run in (layer, torch.compile(layer, backend="aot_eager", fullgraph=True)):

@@ -115,6 +115,7 @@ def test_copies_casts_and_offloading_keep_the_weights(writer, tmp_path):
 
 
 def test_the_files_tensors_load_in_place_and_a_compiled_model_agrees(tmp_path):
+    torch.compiler.reset()  # earlier tests count towards its limit on recompilations
     checkpoint = make_with(mixture(fp8(), modelopt_nvfp4(), "mlp"), tmp_path, num_hidden_layers=1)
     model = checkpoint.load()
     model.get_submodule(LAYER).weight_codes.zero_()
