@@ -57,7 +57,7 @@ def read_weights() -> None:
 def merge() -> None:
     bnb, peft = upstream("bitsandbytes"), upstream("peft")
     if not peft_can_merge():
-        raise CannotCheck("this PEFT merges only on a GPU")
+        raise CannotCheck("this PEFT needs a GPU to merge")
     torch.manual_seed(0)
     base: Any = torch.nn.Sequential(bnb.nn.Linear4bit(256, 256, bias=False, quant_type="nf4")).to(best_device())
     base.is_loaded_in_4bit = True
