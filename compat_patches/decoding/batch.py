@@ -34,9 +34,8 @@ class Batch(NamedTuple):
         ends: dict[tuple[int, ...], tuple[int, ...]] = {(1, width): (1, columns), (width,): (columns,)}
         ends[sequences, width] = rows, columns
         shapes = {name: tuple(tensor.shape) for name, tensor in self.tensors().items()}
-        if self.padded_width == 0 or any(
-            shape[-2:] not in ends for shape in shapes.values()
-        ):  # or its axes are unknown
+        has_unknown_axes = any(shape[-2:] not in ends for shape in shapes.values())
+        if self.padded_width == 0 or has_unknown_axes:
             return shapes
         return {name: shape[:-2] + ends[shape[-2:]] for name, shape in shapes.items()}
 

@@ -47,10 +47,11 @@ class ModelState:
                 for table, name, reader in _attribute_slots(attributes, code.names, tensors_used)
             )
         # An eager step through a block of experts gives it a new binding, if it has changed.
-        blocks = [vars(module) for module in modules if has_packed_experts(module)]
+        experts = list(filter(has_packed_experts, modules))
+        blocks = list(map(vars, experts))
         slots += [(block, BINDING, id) for block in blocks]
         self._bindings = [block[BINDING] for block in blocks if block.get(BINDING)]
-        self._experts = [weakref.ref(module) for module in modules if has_packed_experts(module)]
+        self._experts = list(map(weakref.ref, experts))
         self._snapshot, self._code = Snapshot(modules, slots), code
         self._modules, self._classes = list(map(weakref.ref, modules)), list(map(type, modules))
         self._deaths: list[weakref.ref[Any]] = []
