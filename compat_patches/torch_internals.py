@@ -6,6 +6,7 @@ Most are plain aliases: they run at every call of a layer, and torch.compile kno
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -50,7 +51,7 @@ rebuild_on_device: Any = getattr(_torch._utils, "_rebuild_device_tensor_from_cpu
 # Who has written to a tensor, or refers to it. Nothing public tells.
 
 is_copy_on_write: Any = getattr(_C, "_is_cow_tensor", None)  # from torch 2.3
-address_for_reading: Any = getattr(_C, "_data_address", None)  # unlike `data_ptr`, it leaves that mark on
+address_of_impl: Callable[[Any], int] = operator.attrgetter("_cdata")  # of a tensor's or a storage's C++ object
 
 
 def lazy_clone(tensor: Tensor) -> Tensor:

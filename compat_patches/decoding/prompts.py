@@ -17,7 +17,7 @@ from ..layers.moe import has_packed_experts
 from .batch import Batch, bucket, width_bucket
 from .kv_cache import KVCache
 
-_LAUNCHING_A_LAYER, _CHECKING_AN_EXPERT = 0.4e-3, 8e-6  # seconds, on a fast processor
+_LAUNCHING_A_LAYER, _CHECKING_AN_EXPERT = 0.4e-3, 2e-6  # seconds, on a fast processor
 # The multiply-adds a second of one multiprocessor's tensor cores, in 16 bits. Cards for the desktop have the least.
 _RATES, _LEAST_RATE = {(8, 0): 1.1e12, (9, 0): 2.25e12, (10, 0): 2.25e12}, 0.4e12
 _FLOAT32_SLOWDOWN = 8

@@ -9,7 +9,6 @@ import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ..layers.binding import BINDING
@@ -61,13 +60,13 @@ class ModelState:
         return same_classes and self.is_alive() and self._code.is_current() and self._snapshot.is_current()
 
     def are_experts_current(self) -> bool:
-        """Ask after `is_current`, unless an eager step has just run. It is slow, since they are thousands."""
-        one_token, blocks = torch.empty(1, device="meta"), (each() for each in self._experts)
-        return all(not (own := vars(block).get(BINDING)) or own.is_current(block, one_token) for block in blocks)
+        """Ask after `is_current`, unless an eager step has just run. Thousands of them take milliseconds."""
+        blocks = (each() for each in self._experts)
+        return all(not (own := vars(block).get(BINDING)) or own.watch.is_current(block) for block in blocks)
 
     def is_alive(self) -> bool:
         """Whether all the memory is still there. This is quick enough to ask before every replay."""
-        return self._snapshot.is_alive() and all(binding.snapshot.is_alive() for binding in self._bindings)
+        return self._snapshot.is_alive() and all(binding.watch.is_alive() for binding in self._bindings)
 
     def call_when_moved(self, callback: Callable[[], object]) -> None:
         """As soon as a parameter's memory is freed, as by `model.cpu()`. Only the first call counts."""

@@ -3,61 +3,97 @@
 from __future__ import annotations
 
 import operator
-from collections import defaultdict
 from collections.abc import Iterator
 from itertools import chain, repeat
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..formats.fingerprint import fingerprint, is_marked, writes_found
-from ..torch_internals import address_for_reading, is_copy_on_write
+from . import native_fields
+from .held import latest
 from .known_code import is_silu
 from .snapshot import Slot, Snapshot, call_slots, tensor_slots
+from .stored_tensor import StoredTensor
 
 _TORCHS_OWN = set(vars(nn.Module())) - {"training"}
+_TABLES = ("_buffers", "_parameters", "_modules", "_forward_hooks", "_forward_pre_hooks")
+_READINGS_FOR_A_NEW_OUTLINE = 16  # of the snapshot, which then have cost as much as making one
 _identity = object.__hash__
 _CODE = operator.attrgetter("forward", "__call__")
 
 
-def snapshot_of(experts: nn.Module) -> Snapshot:
-    _, *modules = experts.modules()
-    of_each = (chain(call_slots(module), _backward_slots(module), tensor_slots(module)) for module in modules)
-    return Snapshot([experts, *modules], chain(call_slots(experts), *of_each, _code_slots(experts)))
+class ExpertsWatch:
+    """Its snapshot of every module takes longer to read than a block takes to run. So an outline is asked first, which
+    misses nothing and takes a tenth of the time, but goes stale for harmless reasons too.
+    """
+
+    def __init__(self, experts: nn.Module, has_outline: bool) -> None:
+        self._has_outline = has_outline and native_fields.can_read()
+        self._take(experts)
+
+    def is_alive(self) -> bool:
+        return self._snapshot.is_alive()
+
+    def is_current(self, experts: nn.Module) -> bool:
+        events = _events()
+        is_quiet = self._outline is not None and events == self._events
+        if is_quiet and self.is_alive() and self._outline.is_current():  # type: ignore[union-attr]
+            return True
+        if not self._snapshot.is_current():
+            return False
+        self._events, self._false_alarms = _events(), self._false_alarms + is_quiet
+        if self._false_alarms >= _READINGS_FOR_A_NEW_OUTLINE:
+            self._take(experts)
+        return True
+
+    def _take(self, experts: nn.Module) -> None:
+        modules = list(experts.modules())
+        of_calls = chain(*map(call_slots, modules), *map(_backward_slots, modules[1:]))
+        of_tensors, of_code = list(chain(*map(tensor_slots, modules[1:]))), list(_code_slots(experts, modules[1:]))
+        of_classes = {"": [module._modules for module in modules if module._modules]}, "", _classes
+        self._snapshot = Snapshot(modules, [*of_calls, *of_tensors, of_classes, *of_code])
+        self._outline = Snapshot(modules, [*_outlined(modules, of_tensors), *of_code]) if self._has_outline else None
+        self._events, self._false_alarms = _events(), 0
 
 
-def outline_of(experts: nn.Module) -> Snapshot:
-    """Misses nothing that `snapshot_of` notices, in under half the time. But a hook on any module makes it stale."""
-    modules = list(experts.modules())
-    columns: dict[Any, tuple[list[Any], list[str]]] = defaultdict(lambda: ([], []))
-    for table, key, reader in chain(*map(tensor_slots, modules)):
-        has_mark = reader is fingerprint and is_marked(table[key])  # torch can be asked for that without Python
-        for own in (is_copy_on_write, address_for_reading) if has_mark else (reader,):
-            columns[own][0].append(table)
-            columns[own][1].append(key)
-    outline = (dict(columns), _children_of(modules), list(map(vars, modules)))
-    return Snapshot(modules, [({"": outline}, "", _read_outline), *_code_slots(experts)])
+def _events() -> tuple[object, ...]:
+    """What the outline does not show. These count every model's hooks, written fingerprints and changes of form."""
+    return RemovableHandle.next_id, writes_found["count"], latest["change"]
+
+
+def _outlined(modules: list[nn.Module], of_tensors: list[Slot]) -> Iterator[Slot]:
+    """One slot for all that native fields show, which may be read only while the tensors live. The others stay."""
+    attributes = list(map(vars, modules))
+    tables = [own[name] for own in attributes for name in _TABLES]
+    tensors, watched = [], set(map(id, tables))
+    for table, key, reader in of_tensors:
+        value, is_watched = table[key], id(table) in watched
+        if is_watched and _has_native_fields(value, reader):
+            tensors.append(value)
+        elif not is_watched or not (value is None or type(value) is StoredTensor):
+            yield table, key, reader
+    yield {"": (native_fields.NativeFields(modules, tables, tensors), attributes, tables)}, "", _read_outline
 
 
 def _read_outline(outline: Any) -> tuple[object, ...]:
-    """The loops are left to C."""
-    columns, children, attributes = outline
-    tensors = [list(map(reader, map(dict.get, *column))) for reader, column in columns.items()]
-    held = list(map(_identity, chain.from_iterable(map(dict.values, children))))
-    forwards = list(map(dict.get, attributes, repeat("forward")))
-    hooks_added = RemovableHandle.next_id  # anywhere
-    return hooks_added, writes_found["count"], tensors, held, forwards
+    fields, attributes, _ = outline
+    return fields.read(), list(map(dict.get, attributes, repeat("forward")))
+
+
+def _has_native_fields(value: object, reader: object) -> bool:
+    """Whether they show all that the reader would."""
+    is_plain = type(value) in (Tensor, nn.Parameter)
+    return is_plain and (reader is Tensor.data_ptr or (reader is fingerprint and is_marked(value)))  # type: ignore[arg-type]
 
 
 def _backward_slots(module: nn.Module) -> Iterator[Slot]:
     yield from ((vars(module), hooks, len) for hooks in ("_backward_hooks", "_backward_pre_hooks"))
 
 
-def _code_slots(experts: nn.Module) -> Iterator[Slot]:
-    """Each module's class, that class's code, and what an activation or a gate is set to."""
-    _, *modules = experts.modules()
-    yield {"": _children_of([experts, *modules])}, "", _classes
+def _code_slots(experts: nn.Module, modules: list[nn.Module]) -> Iterator[Slot]:
+    """The code of the modules' classes, and what an activation or a gate is set to."""
     yield {"": list({type(module) for module in modules})}, "", _code
     gates = {vars(expert)["apply_gate"] for expert in experts.children() if "apply_gate" in vars(expert)}
     for gate in gates:
@@ -86,10 +122,6 @@ def settings_of(act_fn: nn.Module) -> dict[str, Any]:
     return {
         name: value for name, value in settings.items() if name[0] != "_" and name != "config" and not callable(value)
     }
-
-
-def _children_of(modules: list[nn.Module]) -> list[dict[str, Any]]:
-    return [module._modules for module in modules if module._modules]
 
 
 def _classes(children: list[dict[str, Any]]) -> list[type]:

@@ -18,7 +18,7 @@ from ..formats.form import AS_STORED, Form, key_of
 from ..torch_internals import use_counts
 
 lock = threading.RLock()  # threads may make their first calls of one model together
-latest = {"change": "none"}  # of any cell's form
+latest = {"change": "none"}  # of any cell's form, or of the cell that a tensor stands for
 _stamps = itertools.count()
 
 
@@ -83,13 +83,17 @@ class Cell:
         """Returns to the old memory if it can. A CUDA graph may read that, and experts share one allocation."""
         fits = tensor.nbytes == self.held.tensor.nbytes and self.held.tensor.is_contiguous()
         may_reuse = fits and is_private(self.held, 0) and not _is_a_files(self.held.tensor)
-        latest["change"] = f"of {self.held.stamp}"
+        note_change()
         old, self.held = self.held, Held.of(tensor.data, form, order)
         if may_reuse:
             if order is not None and old.order is not None and order is not old.order:
                 notes_on(old.order).clear()
                 order = old.order.copy_(order)
             self.held = Held.of(alias(old.tensor, tensor).copy_(tensor), form, order)
+
+
+def note_change() -> None:
+    latest["change"] = f"number {next(_stamps)}"
 
 
 def alias(memory: Tensor, like: Tensor, offset: int = 0) -> Tensor:

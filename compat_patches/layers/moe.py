@@ -24,7 +24,7 @@ from ..kernels.triton.matmul.weight_table import NotGroupable, WeightTable, weig
 from ..torch_internals import is_in_functorch, without_function_modes
 from .binding import BINDING, Transient, WeakWeight, weight_on_our_kernels
 from .expert_gradients import FrozenExperts
-from .experts_watch import outline_of, snapshot_of
+from .experts_watch import ExpertsWatch
 from .gates import fused_gate, gate_of
 from .known_code import has_global_hooks, only_computes, runs_own_code
 from .snapshot import is_borrowed
@@ -47,17 +47,7 @@ class ExpertsBinding(Transient):
         except NotGroupable as reason:
             self._tables = str(reason)
         # Last, since asking a layer for its weight may change that weight's form.
-        self.snapshot, self._outline = snapshot_of(experts), outline_of(experts)
-
-    def is_current(self, experts: nn.Module, x: Tensor) -> bool:
-        """The snapshot takes longer to read than a block takes to run. A trainer's hooks would spoil the outline."""
-        if (x.numel() > x.shape[-1] and torch.is_grad_enabled()) or self.obstacle:
-            return self.snapshot.is_current()
-        if self._outline.is_current():
-            return self.snapshot.is_alive()
-        if is_current := self.snapshot.is_current():
-            self._outline = outline_of(experts)
-        return is_current
+        self.watch = ExpertsWatch(experts, has_outline=not self.obstacle)
 
     @property
     def obstacle(self) -> str | None:
@@ -155,7 +145,7 @@ def grouped_runner(
         return None
     binding: ExpertsBinding | None = vars(experts).get(BINDING)
     with without_function_modes():  # or a mode would be told of each tensor's address
-        is_current = binding is not None and binding.is_current(experts, x)
+        is_current = binding is not None and binding.watch.is_current(experts)
     if binding is None or not is_current:
         if is_capturing(x):
             note("experts", "a block of experts was captured before its first call, which makes its table of addresses")

@@ -17,7 +17,7 @@ from ..torch_internals import (
     tree_map,
     tree_map_only,
 )
-from .held import Cell, Held, alias, storage_slice
+from .held import Cell, Held, alias, note_change, storage_slice
 
 _SET_DATA: Any = Tensor.data.__set__  # type: ignore[attr-defined]
 
@@ -99,6 +99,7 @@ class StoredTensor(_Fields):
             value = StoredTensor.over(Cell(Held.of(value.detach())), value.shape, value.dtype)
         _SET_DATA(self, value)
         self.cell, self.whole, self._stored_as = value.cell, value.whole, value._stored_as
+        note_change()
         if hasattr(self, "_on_loan"):
             del self._on_loan
 

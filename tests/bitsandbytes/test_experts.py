@@ -39,13 +39,13 @@ def test_the_product_and_its_gradient(make, patches):
     assert_near(*(torch.autograd.grad(out.sum(), x)[0] for out in (got, want)))
 
 
-def test_new_scales_are_noticed_for_a_single_token(patches):
-    experts, token = experts_of(four_bits), routed()[0][:1]
+def test_new_scales_are_noticed(patches):
+    experts = experts_of(four_bits)
     binding = bind_experts(experts)
-    assert binding.obstacle is None and binding.is_current(experts, token)
+    assert binding.obstacle is None and binding.watch.is_current(experts)
     state = experts[1].up_proj.weight.quant_state
     kept, state.offset = state.offset, state.offset * 3
-    assert kept is not state.offset and not binding.is_current(experts, token)
+    assert kept is not state.offset and not binding.watch.is_current(experts)
 
 
 def test_a_view_that_fsdp_leaves_as_a_plain_attribute_is_watched(patches):
@@ -54,9 +54,9 @@ def test_a_view_that_fsdp_leaves_as_a_plain_attribute_is_watched(patches):
     codes = layer._parameters.pop("weight").data
     layer.weight = codes
     binding = bind_experts(experts)
-    assert binding.obstacle is None and binding.snapshot.is_current()
+    assert binding.obstacle is None and binding.watch.is_current(experts)
     layer.weight = codes.clone()
-    assert not binding.snapshot.is_current()
+    assert not binding.watch.is_current(experts)
 
 
 def test_an_expert_with_a_bias_is_left_to_the_loop(patches):

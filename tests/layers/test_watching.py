@@ -117,15 +117,15 @@ def test_a_cuda_graph_follows_writes_and_no_call_waits_for_the_gpu(kind):
 @pytest.mark.parametrize("change", ["written", "written and marked again", "swapped for a marked one"])
 def test_an_experts_g_idx_is_watched_by_its_mark(change, as_on_a_gpu, device):
     experts, other = block("gptq", device, count=2), block("gptq", device, count=1)[0].w1.g_idx.flip(0)
-    binding, x = bind_experts(experts), torch.empty(1, device="meta")
+    binding = bind_experts(experts)
     g_idx, _kept_alive = experts[1].w2.g_idx, experts[1].w2.g_idx.data
     other = other[: len(g_idx)].clone()
     fingerprint(other)
-    assert binding.is_current(experts, x)
+    assert binding.watch.is_current(experts)
     if change.startswith("written"):
         g_idx.data.copy_(other)
     else:
         g_idx.data = other
     if change.endswith("again"):
         fingerprint(g_idx)
-    assert not binding.is_current(experts, x)
+    assert not binding.watch.is_current(experts)
