@@ -13,6 +13,7 @@ from ..graphs import capture
 from ..graphs.code import ReachableCode
 from ..graphs.guard import Uncapturable
 from ..graphs.model_state import plain_settings
+from ..graphs.reason import WHILE_DECODING
 from ..kernels import WeightSpec, triton
 from ..layers.binding import BINDING, kernel_dtype, weight_on_our_kernels
 from ..layers.known_code import only_computes
@@ -23,15 +24,17 @@ from .frontend import Frontend
 from .kv_cache import KVCache
 
 Modules = Mapping[str, nn.Module]  # by path
+_WITHOUT_HOOKS = f"Remove the hook, or keep all weights on the GPU, {WHILE_DECODING}"
+_WITHOUT_DROPOUT = "Call `model.eval()` first, or set the dropout to 0. In TRL, pass `disable_dropout=True`."
 
 
 def check_surroundings() -> None:
     """For what watches every module or every operation, and would miss a replay."""
     if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
-        raise Uncapturable("every module has a hook")
+        raise Uncapturable("every module has a hook", f"Remove the global hook {WHILE_DECODING}")
     for mode in active_modes():
         if type(mode).__module__ != "torch.utils._device":  # which only sets the default device
-            raise Uncapturable(f"{type(mode).__name__} is watching torch's operations")
+            raise Uncapturable(f"{type(mode).__name__} is watching torch's operations", f"Leave it {WHILE_DECODING}")
 
 
 def check_modules(modules: Modules) -> list[torch.device]:
@@ -40,16 +43,16 @@ def check_modules(modules: Modules) -> list[torch.device]:
     for path, module in modules.items():
         path = path or "the model"
         if not only_computes(module, with_gradients=False):
-            raise Uncapturable(f"{path} has a hook or a `forward` of its own, or is offloaded")
+            raise Uncapturable(f"{path} has a hook or a `forward` of its own, or is offloaded", _WITHOUT_HOOKS)
         if module.training and isinstance(module, nn.Dropout) and module.p:
-            raise Uncapturable(f"{path} is an active dropout")
+            raise Uncapturable(f"{path} is an active dropout", _WITHOUT_DROPOUT)
         for tensor in module._parameters.values():
             if tensor is not None:
                 if type(tensor) not in (Tensor, nn.Parameter) and not is_borrowed(module):
                     raise Uncapturable(f"{path} has a {type(tensor).__name__}")
                 devices[tensor.device] = None
     for reason in filter(None, map(capture.obstacle, devices)):
-        raise Uncapturable(reason)
+        raise Uncapturable(*reason)
     return list(devices)
 
 
@@ -62,9 +65,13 @@ def check_kernels(modules: Mapping[str, Any], dtype: torch.dtype) -> None:
         elif (weight := weight_on_our_kernels(module)) is not None and (own := kernel_dtype(module, dtype)):
             if reason := triton.obstacle(WeightSpec.of(weight), own, active.kernels):
                 code = "upstream's kernel" if is_borrowed(module) else "plain torch"
-                raise Uncapturable(f"{path} runs on {code}: {reason}")
+                raise Uncapturable(f"{path} runs on {code}: {reason}", _remedy_for_kernels())
         elif "qweight" in module._buffers or is_borrowed(module):  # it may launch on a stream that no capture sees
-            raise Uncapturable(f"{path} runs on upstream's kernel")
+            raise Uncapturable(f"{path} runs on upstream's kernel", _remedy_for_kernels())
+
+
+def _remedy_for_kernels() -> str:
+    return "Unset COMPAT_PATCHES_KERNELS." if active.kernels in ("torch", "upstream") else ""
 
 
 def check_several_tokens(model: nn.Module, cache: KVCache, frontend: Frontend) -> None:

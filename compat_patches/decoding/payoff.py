@@ -11,6 +11,8 @@ from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from ..graphs.reason import Reason
+
 BREAK_EVEN = 16  # the replays that repay a capture
 PROMPT_PATIENCE = 3  # the prompts of one shape that run eagerly first
 _PROMPT_SAVING = 0.5  # of an eager step. A replay of many tokens keeps the GPU busy for a good part of that
@@ -26,7 +28,7 @@ class Outlook(NamedTuple):
 
 
 class _Failure(NamedTuple):
-    reason: str
+    reason: Reason
     wait: int  # eager steps until the next attempt
 
 
@@ -36,7 +38,7 @@ class Payoff:
         self._eager_steps: Counter[Hashable] = Counter()  # since the last attempt
         self._failures: dict[Hashable, _Failure] = {}
 
-    def objection(self, key: Hashable, outlook: Outlook) -> str | None:
+    def objection(self, key: Hashable, outlook: Outlook) -> Reason | None:
         """Why a step of this shape should run eagerly for now, if so. It then counts as having done that."""
         spent, is_first_chance = self._eager_steps[key], self._is_first and outlook.at_most >= BREAK_EVEN
         if failure := self._failures.get(key):
@@ -44,7 +46,7 @@ class Payoff:
         elif not self._of_prompts and (outlook.at_least >= BREAK_EVEN + self._debt or is_first_chance):
             reason = None
         elif spent < (PROMPT_PATIENCE if self._of_prompts else BREAK_EVEN) or self._debt:
-            reason = f"a new graph takes {BREAK_EVEN} steps to pay, and such calls have been too few or too short"
+            reason = Reason(f"a new graph takes {BREAK_EVEN} steps to pay, and such calls were too few or too short")
         else:
             reason = None
         if reason:
@@ -72,7 +74,7 @@ class Payoff:
     def replayed(self) -> None:
         self._repay(_PROMPT_SAVING if self._of_prompts else 1)
 
-    def failed(self, key: Hashable, reason: str, may_pass: bool) -> None:
+    def failed(self, key: Hashable, reason: Reason, may_pass: bool) -> None:
         """No failure is final. One that may pass is tried again at once, and each repeat waits four times as long."""
         before = self._failures.get(key)
         least = BREAK_EVEN if may_pass else 16 * BREAK_EVEN

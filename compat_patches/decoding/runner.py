@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from ..engine.messages import summary_of, warn_once
 from ..graphs.guard import Uncapturable
+from ..graphs.reason import Reason
 from ..graphs.shadow import modules_outside_experts
 from ..kernels.interface import Unavailable
 from . import eligibility
@@ -70,7 +71,7 @@ class Session:
         self.outlook = Outlook()  # the caller may say more
         self._key: Hashable = None  # of the last batch
         self._step: Step | None = None
-        self.refusal: str | None = None  # why no step of that key can be replayed in this session
+        self.refusal: Reason | None = None  # why no step of that key can be replayed in this session
         self._started: _Started | None = None
         self._committed: KVCache | None = None  # whose recurrent states the step still has
 
@@ -111,7 +112,7 @@ class Session:
         self.cancel()
         self._payoff = self._runner.payoff if batch.tokens.shape[1] == 1 else self._runner.prompt_payoff
         if batch.padded_width is None and batch.tokens.shape[1] > LONGEST_PROMPT:
-            return self.note_eager(f"its prompt has more than {LONGEST_PROMPT} tokens")
+            return self.note_eager(Reason(f"its prompt has more than {LONGEST_PROMPT} tokens"))
         batch, key = self._padded(completed(batch, cache), cache)
         try:
             if key != self._key or (self._step and not self._step.state.is_alive()):
@@ -123,13 +124,13 @@ class Session:
             self._launch(batch, cache)
         except (Uncapturable, Unavailable) as refusal:
             self._put_step_back()
-            self.refusal = str(refusal)
+            self.refusal = _reason_in(refusal)
             return self.note_eager(self.refusal)
         except torch.cuda.OutOfMemoryError:
-            self._step, self.refusal = None, "the GPU has too little memory for a graph"
+            self._step, self.refusal = None, Reason("the GPU has too little memory for a graph")
             self._runner.steps.clear()
             self._checked.clear()
-            warn_once(f"Decoding goes on without a CUDA graph, because {self.refusal}.")
+            warn_once(f"Decoding goes on without a CUDA graph, because {self.refusal.text}.")
             return self.note_eager(self.refusal)
         return True
 
@@ -156,7 +157,7 @@ class Session:
         if not is_current:
             self._put_step_back()
             self._key, self._runner.steps.is_steady = None, False
-            self.note_eager("the model changed during the call")
+            self.note_eager(Reason("the model changed during the call"))
             return None
         assert batch.counts is not None
         step.commit(batch.counts, cache)
@@ -175,7 +176,7 @@ class Session:
         """Call after changing the cache's recurrent states, in a session that does not check each step."""
         self._committed = None
 
-    def note_eager(self, reason: str) -> bool:
+    def note_eager(self, reason: Reason) -> bool:
         self._committed = None
         if self._checks_each_step:
             self._checked.clear()
@@ -218,7 +219,7 @@ class Session:
             self._runner.frontend.check(self._model)
             eligibility.check_modules(dict(modules_outside_experts(self._model)))
 
-    def _capture(self, batch: Batch, cache: KVCache) -> str | None:
+    def _capture(self, batch: Batch, cache: KVCache) -> Reason | None:
         """Why there is still no step, if so."""
         runner, frontend, model, payoff = self._runner, self._runner.frontend, self._model, self._payoff
         if objection := payoff.objection(self._key, self.outlook):
@@ -243,12 +244,12 @@ class Session:
                 runner.options = replace(runner.options, fuse=False)
                 return self._capture(batch, cache)
             is_foreseen = isinstance(error, (Uncapturable, LogitsMismatch, Unavailable))
-            reason = str(error) if is_foreseen else f"capturing its step failed with {summary_of(error)}"
+            reason = _reason_in(error) if is_foreseen else Reason(f"capturing its step failed with {summary_of(error)}")
             payoff.failed(self._key, reason, may_pass=not isinstance(error, (Uncapturable, Unavailable)))
             if isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError)):
                 raise
             if not is_foreseen:
-                warn_once(f"Decoding goes on without a CUDA graph for now, because {reason}")
+                warn_once(f"Decoding goes on without a CUDA graph for now, because {reason.text}")
             return reason
         payoff.captured(self._key)
         self._checked.add(step)
@@ -259,3 +260,7 @@ class Session:
         step, self._step, self._committed = self._step, None, None
         if step is not None:
             self._runner.steps.keep(self._key, step)
+
+
+def _reason_in(error: Exception) -> Reason:
+    return error.reason if isinstance(error, Uncapturable) else Reason(str(error))

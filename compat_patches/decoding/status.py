@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from ..engine.messages import log, warn_once
-from .remedies import remedy_for
+from ..graphs.reason import Reason
 
 _STEPS_BEFORE_A_WARNING = 64  # about two seconds
 
@@ -27,15 +27,16 @@ class Status:
     fused: dict[str, int] = field(default_factory=dict)  # how many modules of each kind the last capture fused
     _slow_steps: Counter[str] = field(default_factory=Counter)  # by their remedy
 
-    def note(self, reason: str | None, decoding_steps: int = 0, is_direct: bool = False) -> None:
+    def note(self, reason: Reason | None, decoding_steps: int = 0, is_direct: bool = False) -> None:
         """None for a step that was replayed. Eager `decoding_steps` add up to a warning, if there is a remedy."""
-        if (self.is_replayed, self.is_direct, self.reason) != (news := (reason is None, is_direct, reason or "")):
+        text, remedy = reason or ("", "")
+        if (self.is_replayed, self.is_direct, self.reason) != (news := (reason is None, is_direct, text)):
             self.is_replayed, self.is_direct, self.reason = news
             log(self.of_last_step())
-        if reason and decoding_steps and (remedy := remedy_for(reason)):
+        if remedy:
             before, self._slow_steps[remedy] = self._slow_steps[remedy], self._slow_steps[remedy] + decoding_steps
             if before < _STEPS_BEFORE_A_WARNING <= before + decoding_steps:
-                warn_once(f"Decoding runs several times slower than it could, because {reason}. {remedy}")
+                warn_once(f"Decoding runs several times slower than it could, because {text}. {remedy}")
 
     def of_last_step(self) -> str:
         if self.is_direct:

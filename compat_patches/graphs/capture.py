@@ -18,6 +18,7 @@ from torch import Tensor
 from .. import torch_internals
 from . import driver
 from .pool import MemoryPool
+from .reason import Reason
 
 Action = Callable[[], object]
 
@@ -27,12 +28,15 @@ _turn = threading.RLock()
 _workspaces = MemoryPool()
 
 
-def obstacle(device: torch.device) -> str | None:
+def obstacle(device: torch.device) -> Reason | None:
     """Why work on this device cannot be captured, if so."""
     if device.type != "cuda":
-        return f"it has weights on {device}, and graphs need an NVIDIA GPU"
+        return Reason(f"it has weights on {device}, and graphs need an NVIDIA GPU")
     if (allocator := torch.cuda.get_allocator_backend()) != "native":  # the others have no private pools
-        return f"PYTORCH_CUDA_ALLOC_CONF selects the allocator {allocator}, and graphs need the native one"
+        return Reason(
+            f"PYTORCH_CUDA_ALLOC_CONF selects the allocator {allocator}, and graphs need the native one",
+            f"Take `backend:{allocator}` out of that variable.",
+        )
     return None
 
 

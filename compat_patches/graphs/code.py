@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from .guard import Uncapturable
+from .reason import WHILE_DECODING
 
 _FOLLOWED = ("torch.nn",)
 _TRUSTED = {
@@ -116,7 +117,10 @@ class ReachableCode:
         self._seen[id(value)] = value
         if not is_known(value, self._packages):
             name = getattr(value, "__qualname__", type(value).__qualname__)
-            raise Uncapturable(f"{where} is {name} from {_origin(value)}, whose code a graph would not run again")
+            raise Uncapturable(
+                f"{where} is {name} from {_origin(value)}, whose code a graph would not run again",
+                f"Put the library's own code back {WHILE_DECODING}",
+            )
         if isinstance(value, FunctionType) and _is_within(_origin(value), (*_FOLLOWED, *self._packages.followed)):
             self._search_function(value)
         for inner in _inner(value):

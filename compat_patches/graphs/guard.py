@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..torch_internals import without_function_modes
 from .capture import Recorder
+from .reason import Reason
 
 _HOST_READS = {
     *("item", "tolist", "numpy", "cpu", "equal", "allclose", "__bool__", "__int__", "__float__", "__index__"),
@@ -23,6 +24,10 @@ _LAUNCH_NOTHING = {"__get__", "size", "dim", "numel", "stride", "data_ptr", "get
 
 class Uncapturable(Exception):
     """Says why a step cannot be replayed as a graph."""
+
+    def __init__(self, text: str, remedy: str = "") -> None:
+        super().__init__(text)
+        self.reason = Reason(text, remedy)
 
 
 class CaptureGuard(TorchFunctionMode):
@@ -58,7 +63,7 @@ class CaptureGuard(TorchFunctionMode):
             raise Uncapturable(f"the step reads a value on the host, by `{name}`")
 
         if _is_random(name, args, kwargs):
-            raise Uncapturable(f"the step draws random numbers, by `{name}`")
+            raise Uncapturable(f"the step draws random numbers, by `{name}`", "Call `model.eval()` first.")
 
         target = _target_of_copy(name, args, kwargs)
         if target is not None and target != device:

@@ -29,6 +29,9 @@ class ExpertsWatch:
     misses nothing and takes a tenth of the time, but goes stale for harmless reasons too.
     """
 
+    _events: tuple[object, ...]
+    _false_alarms: int
+
     def __init__(self, experts: nn.Module, has_outline: bool) -> None:
         self._has_outline = has_outline and native_fields.can_read()
         self._take(experts)

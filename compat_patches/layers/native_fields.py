@@ -52,12 +52,12 @@ class NativeFields:
 
     def read(self) -> bytes:
         """Another value after any change to a class, to a dictionary, or to where a tensor's memory is."""
-        return self._memory.take(self._words).tobytes()
+        return bytes(self._memory.take(self._words))
 
 
 def _memory_up_to(word: int) -> Any:
     """The address space as an array, from its second word: a buffer cannot start at zero."""
-    return np.frombuffer((ctypes.c_size_t * (1 << word.bit_length())).from_address(_WORD), np.uintp)
+    return np.frombuffer(memoryview((ctypes.c_size_t * (1 << word.bit_length())).from_address(_WORD)), np.uintp)
 
 
 @functools.cache
@@ -67,10 +67,11 @@ def _places() -> _Places | None:
     with without_function_modes(), torch.inference_mode(False):
         module, table, (tensor, other) = nn.Module(), {"": 0}, (torch.zeros(64, device="cpu") for _ in range(2))
         view, storage = tensor[:8], tensor.untyped_storage()
+        show = functools.partial(setattr, view, "data")
         changes = (
             (id(module), _OF_AN_OBJECT, [lambda: setattr(module, "__class__", nn.Identity)]),
             (id(table), _OF_A_DICT, [lambda: table.update({"": 1})]),
-            (address_of_impl(view), _OF_A_TENSOR, [lambda: view.set_(other[:8]), lambda: view.set_(other[8:16])]),
+            (address_of_impl(view), _OF_A_TENSOR, [lambda: show(other[:8]), lambda: show(other[8:16])]),
             (address_of_impl(storage), _OF_A_STORAGE, [lambda: storage.resize_(4096), lambda: lazy_clone(tensor)]),
         )
         found = [[_altered_by(change, start, words) for change in own] for start, words, own in changes]

@@ -8,7 +8,9 @@ import torch
 import transformers
 
 import compat_patches
+from compat_patches.decoding import status
 from compat_patches.decoding.step import Step
+from compat_patches.engine import messages
 from compat_patches.patches.probes.tiny import TOKENS, tiny_model, tiny_tokenizer
 from compat_patches.patches.transformers.generation import cache_adapter
 from tests.loading.checkpoints import DEVICE
@@ -176,3 +178,14 @@ def test_the_model_keeps_its_modules_and_tensors_and_can_be_copied(model):
     torch.testing.assert_close(model.state_dict(), tensors, rtol=0, atol=0)
     for duplicate in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert torch.equal(generate(duplicate, steps=2).sequences, out.sequences[:, : PROMPT.shape[1] + 2])
+
+
+@pytest.mark.parametrize(
+    ("options", "remedy"),
+    [({"output_hidden_states": True}, "from one forward pass"), ({"use_cache": False}, "Pass `use_cache=True`")],
+)
+def test_slow_steps_add_up_to_a_warning_with_the_remedy(model, options, remedy, monkeypatch):
+    monkeypatch.setattr(status, "_STEPS_BEFORE_A_WARNING", 2)
+    monkeypatch.setattr(messages, "_warned", set())
+    with pytest.warns(RuntimeWarning, match=remedy):
+        generate(model, PROMPT[:1], steps=4, **options)

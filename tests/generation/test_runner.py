@@ -10,6 +10,7 @@ from compat_patches.decoding.batch import Batch, bucket
 from compat_patches.decoding.kv_cache import KVCache
 from compat_patches.decoding.runner import Runner
 from compat_patches.decoding.status import Options
+from compat_patches.graphs.reason import Reason
 from compat_patches.kernels.triton.attention.table import NO_WINDOW, LayerCache
 from compat_patches.patches.transformers.generation.frontend import TransformersFrontend
 from tests.loading.checkpoints import DEVICE
@@ -27,7 +28,7 @@ def empty_cache(layers, heads, width, sequences, page, window=NO_WINDOW, dtype=t
 @pytest.mark.parametrize("is_captured", [True, False])
 @pytest.mark.parametrize(("family", "page"), [("llama", 4), ("llama", 0), ("mistral", 4), ("mixtral", 4)])
 def test_append_truncate_and_reorder_give_each_texts_own_logits(tmp_path, monkeypatch, family, page, is_captured):
-    monkeypatch.setattr(payoff.Payoff, "objection", lambda *_: None if is_captured else "the test says so")
+    monkeypatch.setattr(payoff.Payoff, "objection", lambda *_: None if is_captured else Reason("the test says so"))
     window = {"sliding_window": 4} if family == "mistral" else {}
     model = load(tmp_path, family, num_hidden_layers=1, num_key_value_heads=1, **window)
     config, texts = model.config, [[], [], []]

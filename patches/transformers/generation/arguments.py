@@ -13,15 +13,14 @@ from compat_patches.graphs.guard import Uncapturable
 
 from ..rotary_device import is_rotary_class
 from .frontend import parameters_of
-from .inputs import CACHE_NAMES
+from .inputs import CACHE_NAMES, EXTRA_OUTPUTS
 
-_EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 _MODULES_UP_TO_A_LAYERS_ROTARY = 64
 _UNDERSTOOD = {
     *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache_position", "use_cache", "return_dict"),
     *("logits_to_keep", "is_first_iteration"),  # which a model passes on to its decoder, to no effect
     *CACHE_NAMES,
-    *_EXTRA_OUTPUTS,
+    *EXTRA_OUTPUTS,
 }
 
 
@@ -56,8 +55,8 @@ class Arguments:
         given, config = self._given, self.decoder.config
         for name in given.keys() - _UNDERSTOOD:
             raise Uncapturable(f"the model is given {name}")
-        for name in filter(self._setting, _EXTRA_OUTPUTS):
-            raise Uncapturable(f"{name} is set")
+        for name in filter(self._setting, EXTRA_OUTPUTS):
+            raise Uncapturable(f"{name} is set", EXTRA_OUTPUTS[name])
         if self.cache is not None and not self.uses_cache:
             raise Uncapturable("it is given a KV cache, and `use_cache=False`")
         if self.decoder.training and getattr(self.decoder, "gradient_checkpointing", False) and self.uses_cache:
@@ -86,7 +85,7 @@ class Arguments:
             raise Uncapturable("its inputs are on several devices")
         if places is not None and not is_known and places.tolist() != list(range(length, length + width)):
             raise Uncapturable("its cache_position does not go on from the end of the KV cache")
-        extras: dict[str, Any] = {name: False for name in _EXTRA_OUTPUTS if name in given}
+        extras: dict[str, Any] = {name: False for name in EXTRA_OUTPUTS if name in given}
         if "inputs_embeds" in given:  # a batch's tensors end in [sequences, width]
             extras["inputs_embeds"] = given["inputs_embeds"].permute(2, 0, 1)
         return Batch(self.tokens, None, positions, mask, extras)

@@ -65,7 +65,7 @@ class AssistedCall(GenerateCall):
         self._follow_crop()
         logits = super()._replay({name: value for name, value in given.items() if name not in _KEPT_LOGITS})
         if self._session.refusal:  # the decoder alone may still get a graph
-            raise Uncapturable(self._session.refusal)
+            raise Uncapturable(*self._session.refusal)
         if logits is not None and self._lookup.is_resting:
             self._guess_ahead(logits[:, -1])
         return logits

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from compat_patches.decoding.status import Options, Status
+from compat_patches.graphs.reason import Reason
 from compat_patches.layers.binding import Transient
 
 from .context import ATTACHMENT
@@ -30,7 +31,7 @@ class _Attachment(Transient):
         self.runner: Runner | None = None
         self.made_for: object = None
         self.calls_to_skip = 0  # after a refusal, which takes a while to find again
-        self.refusal = ("", 0)  # its reason, and whether that step had one token
+        self.refusal = (Reason(""), 0)  # and whether that step had one token
 
 
 def options_for(model: Any) -> Options:

@@ -61,7 +61,7 @@ class Batches:
                 session.outlook = Outlook(self.most_steps, self.most_steps)
                 hidden = self._hidden_states(decoder, session, given)
         except Uncapturable as refusal:
-            runner.status.note(str(refusal), decoding_steps=1)
+            runner.status.note(refusal.reason, decoding_steps=1)
         self.was_replayed = hidden is not None
         if hidden is None:
             self.catch_up()

@@ -31,6 +31,7 @@ _LAYER_CLASSES = {
     *("LinearAttentionLayer", "LinearAttentionAndFullAttentionLayer", "LinearAttentionAndSlidingWindowAttentionLayer"),
 }
 _OF_ATTENTION = ("keys", "values", "_sliding_window_tensor")
+_WITH_A_PLAIN_CACHE = "Leave out `cache_implementation`, or pass a `DynamicCache`."
 
 
 class _ListedLayer:
@@ -226,9 +227,9 @@ def state_places(cache: Any) -> list[tuple[dict[Any, Any], Any]]:
 def layers_of(cache: Any) -> list[Any]:
     kind = type(cache)
     if kind.__name__ != "DynamicCache" or not kind.__module__.startswith("transformers."):
-        raise Uncapturable(f"its cache is a {kind.__name__}")
+        raise Uncapturable(f"its cache is a {kind.__name__}", _WITH_A_PLAIN_CACHE)
     if getattr(cache, "offloading", False):
-        raise Uncapturable("its cache is offloaded")
+        raise Uncapturable("its cache is offloaded", _WITH_A_PLAIN_CACHE)
     if any("update" in vars(each) for each in (cache, *vars(cache).get("layers", ()))):
         raise Uncapturable("its cache has an `update` of its own")
     if "layers" not in vars(cache):

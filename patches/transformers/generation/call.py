@@ -102,7 +102,7 @@ class GenerateCall:
                 logits = self._replay(given)
             except Uncapturable as refusal:
                 self._session.cancel()
-                self._session.note_eager(str(refusal))
+                self._session.note_eager(refusal.reason)
                 has_cache = any(given.get(name) is not None for name in inputs.CACHE_NAMES)
                 self._is_passed_on = has_cache and not self._arguments.get("synced_gpus")
             self._outlook = Outlook(self._outlook.at_least - 1, self._outlook.at_most - 1)

@@ -73,7 +73,7 @@ def replayed(decoder: Any, installation: object, args: tuple[Any, ...], kwargs: 
             own.calls_to_skip, own.refusal = payoff.BREAK_EVEN - 1, (session.refusal, is_decoding)
         return output
     except Uncapturable as refusal:
-        runner.status.note(str(refusal), is_decoding)
+        runner.status.note(refusal.reason, is_decoding)
     return None
 
 

@@ -13,6 +13,7 @@ from torch import nn
 
 from compat_patches.decoding.status import Options
 from compat_patches.editor import Editor, Function
+from compat_patches.graphs.reason import Reason
 from compat_patches.kernels.device import GpuInfo, gpu_info
 from compat_patches.layers.tracing import is_compiling
 
@@ -99,7 +100,7 @@ def _joined_by(file: str, name: str, installation: object, loop: Function) -> Fu
         if not _has_packed_layers(self):
             return loop(self, *args, **kwargs)
         if not isinstance(gpu := gpu_info(self.device), GpuInfo):  # the runner imports Triton
-            attachment.status_of(self).note(gpu)
+            attachment.status_of(self).note(Reason(gpu))
             return loop(self, *args, **kwargs)
         kind, call = getattr(importlib.import_module(file, __package__), name), bound(loop, self, *args, **kwargs)
         with kind(self, attachment.runner_of(self, installation), dict(call.arguments)) as joined:

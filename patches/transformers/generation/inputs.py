@@ -14,14 +14,19 @@ CACHE_NAMES = ("cache", "past_key_values", "past_key_value")  # the last is a la
 _OF_A_BATCH = ("input_ids", "position_ids", "attention_mask", *CACHE_NAMES)
 # Whether a token is text or of a picture. transformers 5.17 passes this for the whole text at every step.
 _TOKEN_KINDS = "mm_token_type_ids"
-_EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
+# What a graph does not return, and the remedy.
+EXTRA_OUTPUTS = {
+    "output_attentions": "Get the attention weights from one forward pass over the finished text.",
+    "output_hidden_states": "Get the hidden states from one forward pass over the finished text.",
+    "output_router_logits": "Pass `output_router_logits=False`.",
+}
 
 
 def cache_argument(given: dict[str, Any]) -> str:
     for name in CACHE_NAMES:
         if given.get(name) is not None:
             return name
-    raise Uncapturable("it runs without a KV cache")
+    raise Uncapturable("it runs without a KV cache", "Pass `use_cache=True`.")
 
 
 def is_one_token(given: dict[str, Any]) -> bool:
@@ -46,8 +51,8 @@ def batch_of(given: dict[str, Any], lengths: list[int]) -> Batch:
                 raise Uncapturable(f"the model is given {name}, which grows from step to step")
         elif not (value is None or isinstance(value, (bool, int, float, str)) or (type(value) is dict and not value)):
             raise Uncapturable(f"the model is given {name}, a {type(value).__name__}")
-        elif value and name in _EXTRA_OUTPUTS:
-            raise Uncapturable(f"{name} is set")
+        elif value and name in EXTRA_OUTPUTS:
+            raise Uncapturable(f"{name} is set", EXTRA_OUTPUTS[name])
     return Batch(tokens, None, given["position_ids"], mask, extras)
 
 

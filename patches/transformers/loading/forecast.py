@@ -85,9 +85,10 @@ def speed_of_generate(model: Any, in_layers: str | None, will_fit: bool) -> str 
     """`in_layers` is what keeps the packed layers off a graph, if anything. None for a model that cannot generate."""
     if not model.can_generate():
         return None
+    of_the_device = capture.obstacle(first_device())
     here = (
         why_off("transformers.fast-generate")
-        or capture.obstacle(first_device())
+        or (of_the_device and of_the_device.text)
         or back_end_status(active.kernels).obstacle
     )
     offloaded = not will_fit and "some of its layers will be offloaded"
