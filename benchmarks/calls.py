@@ -7,7 +7,6 @@ has not seen, within a factor of two of the stated one. A rate is over a whole c
 from __future__ import annotations
 
 import argparse
-import random
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator
@@ -20,7 +19,7 @@ import torch
 import transformers
 
 from .contenders import installed
-from .generate import LLAMA, disable
+from .generate import LLAMA, disable, lengths_around
 from .real_shapes import write_checkpoint
 from .timing import machine, wall_seconds
 
@@ -38,13 +37,7 @@ class Script:
         self.tokens = 256  # new ones
 
     def first_token(self, length: int) -> str:
-        draw = random.Random(length)
-        lengths = [
-            *draw.sample(range(length // 2, length), CALLS // 2),
-            *draw.sample(range(length, 2 * length), CALLS // 2),
-        ]
-        prompts = [text(1, each) for each in draw.sample(lengths, CALLS)]
-        return times([partial(self._generate, prompt, 1) for prompt in prompts])
+        return times([partial(self._generate, text(1, each), 1) for each in lengths_around(length)])
 
     def forward_pass(self) -> str:
         with torch.no_grad():

@@ -10,6 +10,8 @@ import argparse
 import itertools
 import multiprocessing
 import os
+import random
+import statistics
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -42,6 +44,12 @@ PLOTTED = {
 }
 
 
+def lengths_around(length: int) -> list[int]:
+    """For a time to the first token: 30 different ones within a factor of two, as many below as above."""
+    draw = random.Random(length)
+    return draw.sample([*draw.sample(range(length // 2, length), 15), *draw.sample(range(length, 2 * length), 15)], 30)
+
+
 class Script:
     """A user's process."""
 
@@ -51,8 +59,10 @@ class Script:
         self.limit = limit.tokens_per_second(folder)
         self._lengths = itertools.count(134, -1)  # downwards, so that a static cache need not grow and compile again
 
-    def seconds(self, tokens: int = NEW_TOKENS, batch: int = 1, longer_by: int = 0, **options: object) -> float:
-        prompt = torch.randint(3, 100_000, (batch, next(self._lengths) + longer_by), device="cuda")
+    def seconds(
+        self, tokens: int = NEW_TOKENS, batch: int = 1, length: int = 0, longer_by: int = 0, **options: object
+    ) -> float:
+        prompt = torch.randint(3, 100_000, (batch, length or next(self._lengths) + longer_by), device="cuda")
         if "pixel_values" in options:
             prompt[:, 8 : 8 + PICTURE_TOKENS] = self.model.config.image_token_id
             options["mm_token_type_ids"] = (prompt == self.model.config.image_token_id).long()
@@ -88,9 +98,10 @@ def greedy(script: Script, label: str) -> Rows:
 def with_prompts(script: Script, label: str) -> Rows:
     yield from greedy(script, label)
     yield f"{label}, batch 8, left-padded", script.second_rate(batch=8), "tokens/s"
-    for length, longer_by in (("128", 0), ("2,048", 1920)):
-        times = [script.seconds(1, longer_by=longer_by) for _ in range(3)]
-        yield f"{label}, first token after about {length}", min(times) * 1e3, "ms"
+    for length in (128, 2048):
+        times = [script.seconds(1, length=each) for each in lengths_around(length)]
+        yield f"{label}, first token after {length:,}", statistics.median(times) * 1e3, f"ms, {sum(times):.2f} s in all"
+        yield f"{label}, the best of the first three of those", min(times[:3]) * 1e3, "ms"
 
 
 def with_a_picture(script: Script, label: str) -> Rows:

@@ -13,6 +13,7 @@ from ..kernels.device import GpuInfo, gpu_info
 from .batch import Batch
 from .frontend import Frontend
 from .kv_cache import KVCache
+from .recurrence import Recurrence
 from .status import Options
 from .step import Launch, Step, for_a_graph
 from .tracing import Tracer
@@ -47,7 +48,7 @@ class DirectStep(Step):
         self._load(batch, cache, has_states=False)
         tracer = self._tracer = Tracer(frontend, options, self._tables, has_any_width=True)
         with capture.exclusive(), for_a_graph():
-            logits = tracer.run(model, batch.with_tensors(self._inputs), cache, [], None)
+            logits = tracer.run(model, batch.with_tensors(self._inputs), cache, self._recurrence, None)
             if not (tracer.fusion and tracer.fusion.counts["attention layers"]):
                 raise Uncapturable("its attention layers are not fused, so a long prompt has little to gain")
             self._check(logits, tracer.routing.choices, model, frontend, batch, cache)
@@ -62,8 +63,13 @@ class DirectStep(Step):
         if first is not None and first[0] is batch:
             return Launch(first[1], lambda: None)
         self._allocate(batch, cache)
-        self._load(batch, cache, has_states)
+        self._load(batch, cache, has_states=False)
         (table,), inputs, self._inputs = self._tables.values(), self._inputs, {}
         with capture.exclusive(), for_a_graph():
-            logits: Tensor = self._tracer.run_unwatched(batch.with_tensors(inputs), cache, table)
+            logits: Tensor = self._tracer.run_unwatched(batch.with_tensors(inputs), cache, self._recurrence, table)
         return Launch(logits, lambda: None)
+
+    def unload(self) -> None:
+        super().unload()
+        if self._tracer is not None and self._first is None:  # the next launch makes its own
+            self._recurrence, self.nbytes = Recurrence([], (0, 0)), 0

@@ -21,7 +21,9 @@ from ..layers.moe import has_packed_experts
 from ..layers.snapshot import is_borrowed
 from ..torch_internals import active_modes
 from .frontend import Frontend
+from .fusion.delta_rule import input_layers
 from .kv_cache import KVCache
+from .recurrence import ONE_TOKEN_AT_A_TIME
 
 Modules = Mapping[str, nn.Module]  # by path
 _WITHOUT_HOOKS = f"Remove the hook, or keep all weights on the GPU, {WHILE_DECODING}"
@@ -74,9 +76,11 @@ def _remedy_for_kernels() -> str:
     return "Unset COMPAT_PATCHES_KERNELS." if active.kernels in ("torch", "upstream") else ""
 
 
-def check_several_tokens(model: nn.Module, cache: KVCache, frontend: Frontend) -> None:
-    if cache.states():
-        raise Uncapturable("its recurrent state takes one token at a time")
+def check_several_tokens(model: nn.Module, modules: Modules, cache: KVCache, frontend: Frontend, fuses: bool) -> None:
+    if states := cache.states():
+        is_plain = fuses and not torch.is_autocast_enabled() and len({state.device for state in states}) == 1
+        if not is_plain or not any(map(input_layers, modules.values())):
+            raise Uncapturable(ONE_TOKEN_AT_A_TIME)
     if not frontend.is_causal(model):
         raise Uncapturable("its attention is not causal")
 

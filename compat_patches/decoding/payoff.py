@@ -2,12 +2,12 @@
 
 A capture is certain to pay only if the caller is sure to run enough steps. Any other is a bet, which is made once a
 shape has cost as much eagerly as its capture would, and only while the earlier bets have been repaid. A script
-has few prompts, and its user waits for each. So there the bet comes sooner, and nobody is sure of more.
+has few prompts, and its user waits for each. So there the bet comes sooner, and nobody is sure of more. It comes later
+for the prompts of long answers, which are a small part of their calls.
 """
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from ..graphs.reason import Reason
 BREAK_EVEN = 16  # the replays that repay a capture
 PROMPT_PATIENCE = 3  # the prompts of one shape that run eagerly first
 _PROMPT_SAVING = 0.5  # of an eager step. A replay of many tokens keeps the GPU busy for a good part of that
+_BEFORE_A_LONG_ANSWER = 0.25  # what a prompt counts towards that patience, if BREAK_EVEN steps may follow it
 _ALLOWANCE = 0.1  # of each eager step, towards another bet
 _MAX_KEYS = 256
 
@@ -25,6 +26,7 @@ class Outlook(NamedTuple):
 
     at_least: int = 1
     at_most: float = float("inf")
+    answer: float = 0  # the most decoding steps that will follow a prompt
 
 
 class _Failure(NamedTuple):
@@ -35,12 +37,12 @@ class _Failure(NamedTuple):
 class Payoff:
     def __init__(self, of_prompts: bool = False) -> None:
         self._debt, self._is_first, self._of_prompts = 0.0, True, of_prompts
-        self._eager_steps: Counter[Hashable] = Counter()  # since the last attempt
+        self._eager_steps: dict[Hashable, float] = {}  # since the last attempt
         self._failures: dict[Hashable, _Failure] = {}
 
     def objection(self, key: Hashable, outlook: Outlook) -> Reason | None:
         """Why a step of this shape should run eagerly for now, if so. It then counts as having done that."""
-        spent, is_first_chance = self._eager_steps[key], self._is_first and outlook.at_most >= BREAK_EVEN
+        spent, is_first_chance = self._eager_steps.get(key, 0), self._is_first and outlook.at_most >= BREAK_EVEN
         if failure := self._failures.get(key):
             reason = failure.reason if spent < failure.wait else None
         elif not self._of_prompts and (outlook.at_least >= BREAK_EVEN + self._debt or is_first_chance):
@@ -52,7 +54,8 @@ class Payoff:
         if reason:
             if len(self._eager_steps) > _MAX_KEYS:
                 self._eager_steps.clear()
-            self._eager_steps[key] += 1
+            is_minor = self._of_prompts and outlook.answer >= BREAK_EVEN
+            self._eager_steps[key] = spent + (_BEFORE_A_LONG_ANSWER if is_minor else 1)
             self._repay(_ALLOWANCE)
         return reason
 

@@ -42,7 +42,8 @@ def host_bound_tokens(model: nn.Module, cache: KVCache) -> int:
     rate /= _FLOAT32_SLOWDOWN if keys.dtype is torch.float32 else 1
     modules = [module for _, module in modules_outside_experts(model)]
     experts = sum(len(module._modules) for module in modules if has_packed_experts(module))
-    seconds = len(cache.layers) * _LAUNCHING_A_LAYER + experts * _CHECKING_AN_EXPERT
+    layers = len(cache.layers) + sum(state.dim() == 4 for state in cache.states())  # a recurrent one has one memory
+    seconds = layers * _LAUNCHING_A_LAYER + experts * _CHECKING_AN_EXPERT
     affordable = (
         torch.cuda.memory_allocated(keys.device) // _WEIGHT_BYTES_FOR_A_TOKEN if experts and keys.is_cuda else 0
     )

@@ -231,7 +231,7 @@ class Session:
             code = eligibility.check_code(modules, frontend.cache_classes(cache), frontend)
             eligibility.check_kernels(modules, next(iter(cache.layers.values())).keys.dtype)
             if batch.tokens.shape[1] > 1:
-                eligibility.check_several_tokens(model, cache, frontend)
+                eligibility.check_several_tokens(model, modules, cache, frontend, runner.options.fuse)
         except Uncapturable:
             payoff.refused(self._key)
             raise

@@ -18,12 +18,12 @@ from ..graphs.model_state import ModelState
 from ..graphs.pool import MemoryPool
 from ..graphs.shadow import modules_outside_experts
 from ..kernels.triton.attention.table import KVTable
-from ..torch_internals import copy_each
 from .agreement import ForcedRouting, check_logits, without_padding
 from .batch import Batch
 from .eager import eager_logits
 from .frontend import Frontend
 from .kv_cache import KVCache
+from .recurrence import Recurrence
 from .status import Options
 from .tracing import Tracer
 
@@ -59,8 +59,8 @@ class Step:
                 name: torch.zeros(shapes[name], dtype=tensor.dtype, device=devices[0])
                 for name, tensor in batch.tensors().items()
             }
-            self._states = [each.new_zeros((sequences, *each.shape[1:])[: each.dim()]) for each in cache.states()]
-        self.nbytes = sum(state.nbytes for state in self._states)  # outside the shared pool
+            self._recurrence = Recurrence(cache.states(), shapes["tokens"])
+        self.nbytes = sum(state.nbytes for state in self._recurrence.states)  # outside the shared pool
         self._layout: tuple[weakref.ref[KVCache], int] | None = None
         self._block_tables: list[Tensor] = []
         self._masks: list[Tensor] = []
@@ -81,13 +81,13 @@ class Step:
         self._load(batch, cache, has_states=False)
         padded = batch.with_tensors(self._inputs)
         with capture.exclusive(), for_a_graph(), Tracer(frontend, options, self._tables) as tracer:
-            tracer.run(model, padded, cache, self._states, None)
-            for own, state in zip(self._states, cache.states()):
+            tracer.run(model, padded, cache, self._recurrence, None)
+            for own, state in zip(self._recurrence.states, cache.states()):
                 if own.device not in self._devices and not torch.equal(own, state):
                     raise Uncapturable(f"each step changes a tensor of its cache on {own.device}")
-            self._load_states(cache)
+            self._recurrence.load(batch, cache)
             with capture.Recorder(self._devices, pool) as recorder:
-                self._logits = tracer.run(model, padded, cache, self._states, recorder)
+                self._logits = tracer.run(model, padded, cache, self._recurrence, recorder)
                 self._recording, (logits, *choices) = recorder.finish([self._logits, *tracer.routing.choices])
             self._check(_corner(logits, batch.tokens.shape), choices, model, frontend, batch, cache)
             self._take_notes(model, frontend, code, tracer)  # last, since a first call gives modules attributes
@@ -102,8 +102,7 @@ class Step:
 
     def commit(self, counts: Sequence[int], cache: KVCache) -> None:
         """Call after the launch's `join`."""
-        if self._states:
-            _copy_states(cache.states(), self._states_of(cache))
+        self._recurrence.store(cache)
         cache.advance(counts)
 
     def unload(self) -> None:
@@ -154,8 +153,7 @@ class Step:
         is_resized, self._shape = batch.tokens.shape != self._shape, batch.tokens.shape
         for name, tensor in batch.tensors().items():
             _corner(self._inputs[name].zero_() if is_resized else self._inputs[name], tensor.shape).copy_(tensor)
-        if not has_states:
-            self._load_states(cache)
+        self._recurrence.load(batch, cache, has_states)
 
     def _load_masks(self, mask: Tensor | None) -> None:
         """The whole mask at every step, since a caller may edit any of it."""
@@ -170,14 +168,6 @@ class Step:
         for buffer in self._masks:
             buffer[:, : mask.shape[1]].copy_(mask)
 
-    def _load_states(self, cache: KVCache) -> None:
-        if self._states:
-            _copy_states(self._states_of(cache), cache.states())
-
-    def _states_of(self, cache: KVCache) -> list[Tensor]:
-        """Without the rows that pad the batch."""
-        return [_corner(state, [len(cache.lengths)]) if state.dim() else state for state in self._states]
-
 
 @contextmanager
 def for_a_graph() -> Iterator[None]:
@@ -186,13 +176,6 @@ def for_a_graph() -> Iterator[None]:
     uncached = torch.autocast("cuda", autocast_type, cache_enabled=False) if is_autocast else nullcontext()
     with torch.inference_mode(False), torch.no_grad(), uncached:
         yield
-
-
-def _copy_states(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """torch copies a list in one launch only if its tensors have one dtype and one device."""
-    kinds = [(target.dtype, target.device) for target in targets]
-    for kind in dict.fromkeys(kinds):
-        copy_each(*([each for each, own in zip(both, kinds) if own == kind] for both in (targets, sources)))
 
 
 def _corner(tensor: Tensor, sizes: Sequence[int]) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 
 import torch
@@ -24,6 +24,7 @@ from .frontend import Frontend, Past
 from .fusion import Fusion
 from .fusion.routing import FUSED_FUNCTIONS
 from .kv_cache import KVCache
+from .recurrence import Padding, Recurrence
 from .rotary import SharedRotary
 from .scales import LiveScales
 from .status import Options
@@ -57,16 +58,16 @@ class Tracer:
         vars(self).clear()  # its parts call back into it, and those cycles would wait for the collector
 
     def run(
-        self, model: nn.Module, batch: Batch, cache: KVCache, states: Sequence[Tensor], recorder: Recorder | None
+        self, model: nn.Module, batch: Batch, cache: KVCache, recurrence: Recurrence, recorder: Recorder | None
     ) -> Tensor:
         """A warm-up if there is no recorder. That compiles the kernels, and finds what a graph cannot hold."""
         shadow = self._root = self._shadow.of(model, self._adapt, moves_inputs=len(self._tables) > 1)
         interception, self.routing = Interception(self._attend, is_warm_up=recorder is None), RecordedRouting()
-        self._begin_step()
+        self._begin_step(recurrence.padding)
         fused = FUSED_FUNCTIONS if self.fusion else {}
         self.guard.recorder = recorder
         self.guard.replacements = {scaled_dot_product_attention: interception.sdpa, **fused}
-        past = Past(interception.update, next(iter(self._tables.values())).longest, None, states)
+        past = Past(interception.update, next(iter(self._tables.values())).longest, None, recurrence.states)
         with ExitStack() as contexts:
             if recorder is None:  # a rotary embedding may keep state, since it can run between the graphs
                 modules = [each for each in modules_outside_experts(shadow) if not self._frontend.is_rotary(each[1])]
@@ -77,32 +78,35 @@ class Tracer:
                 contexts.enter_context(mode)
             contexts.enter_context(QuestionsUnwatched())
             logits = self._frontend.forward(shadow, batch, cache, past)
-        return self._if_attended(logits, cache)
+        return self._if_served(logits, cache, recurrence)
 
-    def run_unwatched(self, batch: Batch, cache: KVCache, table: KVTable) -> Tensor:
+    def run_unwatched(self, batch: Batch, cache: KVCache, recurrence: Recurrence, table: KVTable) -> Tensor:
         """After a warm-up on one GPU. It keeps nothing of the step, and goes without modes, which slow Python down."""
         self._tables, interception = {table.numbers.device: table}, Interception(self._attend, is_warm_up=False)
+        past = Past(interception.update, table.longest, None, recurrence.states)
+        self._begin_step(recurrence.padding)
         try:
             with self._frontend.attending(interception):
-                logits = self._frontend.forward(
-                    self._root, batch, cache, Past(interception.update, table.longest, None, [])
-                )
-            return self._if_attended(logits, cache)
+                return self._if_served(self._frontend.forward(self._root, batch, cache, past), cache, recurrence)
         finally:
             self.forget_step()
 
     def forget_step(self) -> None:
-        self._begin_step()
+        self._begin_step(None)
         self.routing = RecordedRouting()
         with self.fusion.residuals if self.fusion else ExitStack():  # which forgets its last sum as it starts
             pass
 
-    def _begin_step(self) -> None:
+    def _begin_step(self, padding: Padding | None) -> None:
         self._attended.clear()
+        if self.fusion:
+            self.fusion.padding = padding
         for rotary in self.rotaries:
             rotary.begin_step()
 
-    def _if_attended(self, logits: Tensor, cache: KVCache) -> Tensor:
+    def _if_served(self, logits: Tensor, cache: KVCache, recurrence: Recurrence) -> Tensor:
+        if recurrence.padding:
+            recurrence.padding.require_heeded(recurrence.states)
         if missed := cache.layers.keys() - self._attended:
             raise Uncapturable(f"layer {min(missed)} computes its attention in its own code")
         return logits

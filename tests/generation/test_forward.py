@@ -13,10 +13,12 @@ from compat_patches.decoding.step import Step
 from compat_patches.kernels.device import gpu_info
 from compat_patches.patches.probes.tiny import tiny_model
 from compat_patches.patches.transformers.generation.frontend import parameters_of
+from compat_patches.patches.transformers.generation.recurrent import states_of
 from tests.conftest import GPUS
 from tests.loading.checkpoints import DEVICE
 
 from .runs import (
+    HYBRID,
     KINDS,
     MOE,
     STEPS,
@@ -90,14 +92,14 @@ def test_a_users_own_loop(tmp_path, kind):
     tokens = text(2 if GPUS else 1, sum(widths))
     with counting_replays() as replays:
         got, cache = own_loop(model, tokens, widths)
-    assert len(replays) == len(widths) - 2 * (kind == "hybrid"), last_step()  # a recurrent state takes one token
+    assert len(replays) == len(widths), last_step()
     with eagerly():
         assert_close(got, own_loop(model, tokens, widths)[0])
     assert cache.get_seq_length() == sum(widths)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["dense", MOE])
+@pytest.mark.parametrize("kind", KINDS)
 def test_scoring_a_padded_batch_with_a_loss(tmp_path, kind):
     model, tokens = load_kind(tmp_path, kind), text(3 if GPUS else 2, 19)
     mask = torch.ones_like(tokens)
@@ -117,6 +119,34 @@ def test_one_graph_serves_shorter_prompts_and_overwrites_no_result(model):
     assert_close(first.last_hidden_state, expected.last_hidden_state)
     assert_close(*(each[CACHE].layers[1].keys[0] for each in (first, expected)))
     assert type(model.model(text(1, 9), return_dict=False)) is tuple
+
+
+@needs_transformers("5.17")
+@pytest.mark.slow
+@pytest.mark.parametrize("is_long", [False, True])
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_next"])
+def test_a_hybrids_prompt_leaves_the_states_that_its_own_code_would(tmp_path, family, is_long, request):
+    if is_long:
+        request.getfixturevalue("gpu_bound")
+    model = load(tmp_path, family, **{**HYBRID, "linear_num_value_heads": 4, "mlp_only_layers": [0, 1]})
+    for width in (7, 5, 2):  # one graph pads them all, and the last is shorter than the convolution
+        tokens = text(2, width)
+        mask = torch.ones_like(tokens)
+        mask[0, : width // 2] = 0
+        got, expected = (each[CACHE] for each in check_call(model.model, tokens, attention_mask=mask, use_cache=True))
+        assert vars(got.layers[0]).keys() == vars(expected.layers[0]).keys() and got.get_seq_length() == width
+        for own, wanted in zip(states_of(got), states_of(expected), strict=True):
+            assert (own.shape, own.dtype) == (wanted.shape, wanted.dtype)
+            assert (own - wanted).double().norm() <= 0.01 * wanted.double().norm()
+    assert len(kept_steps(model.model)) == 1
+
+
+@needs_transformers("5.17")
+def test_a_hybrids_prompt_stays_eager_unless_every_recurrent_layer_is_fused(tmp_path):
+    model = load_kind(tmp_path, "hybrid")
+    model.model.layers[0].linear_attn.activation = "relu"
+    check_call(model.model, text(1, 5), replays=0)
+    assert "one token at a time" in last_step()
 
 
 def test_embeddings_in_place_of_tokens(model):

@@ -113,6 +113,7 @@ class TestDrafts:
         model.lm_head.weight.data.zero_()
         model.get_input_embeddings().weight.data[0].normal_()
         monkeypatch.setattr(lookup, "PATIENCE", 3)
+        monkeypatch.setattr(lookup, "RESTING_STRIDE", 1)
         monkeypatch.setattr(Step, "launch", lambda *args: widths.append(args[1].tokens.shape[1]) or launch(*args))
         for prompt, expected in (([0, 0, 7, 8], [4, 3, 3, 3, 3, 1, 1]), ([5, 6, 7, 8], [4, 1, 1, 1, 3, 1])):
             prompt, options = PROMPT.new_tensor([prompt]), {"min_new_tokens": 0, "prompt_lookup_num_tokens": 2}
@@ -121,6 +122,15 @@ class TestDrafts:
             assert widths == expected and out.sequences[0, 4:].tolist() == [0] * 8
             caches = [each.get("cache") or each.past_key_values for each in (out, eager_run(model, out, prompt))]
             assert_close(*(cache.layers[0].keys[:, 0] for cache in caches))
+
+    def test_drafts_resume_although_few_are_looked_for(self, tmp_path, monkeypatch):
+        model, widths, launch = load(tmp_path, num_hidden_layers=1), [], Step.launch
+        model.lm_head.weight.data.zero_()
+        model.get_input_embeddings().weight.data[0].normal_()
+        monkeypatch.setattr(lookup, "PATIENCE", 1)
+        monkeypatch.setattr(Step, "launch", lambda *args: widths.append(args[1].tokens.shape[1]) or launch(*args))
+        out = generate(model, PROMPT.new_tensor([[5, 6, 7, 8]]), 14, min_new_tokens=0, prompt_lookup_num_tokens=2)
+        assert widths[:9] == [4, *[1] * 8] and 3 in widths and out.sequences[0, 4:].tolist() == [0] * 14
 
     @pytest.mark.gpu
     def test_an_assistant_with_a_users_callback(self, tmp_path):

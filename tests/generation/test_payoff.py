@@ -46,6 +46,14 @@ def test_short_calls_that_keep_coming_get_a_graph(model, captures):
     check_fast(model, steps=3)
 
 
+@pytest.mark.parametrize(("tokens", "eager_prompts"), [(1, 3), (256, 12)])
+def test_the_prompts_of_long_answers_wait_longer_for_a_graph(model, captures, monkeypatch, tokens, eager_prompts):
+    monkeypatch.setattr(payoff, "PROMPT_PATIENCE", 3)
+    for call in range(eager_prompts + 1):
+        generate(model, **{**ending_after(1), "steps": tokens})
+        assert len(captures) == (call == eager_prompts)
+
+
 @pytest.mark.slow
 def test_each_adapter_keeps_its_graph(model, captures, monkeypatch):
     monkeypatch.setattr(payoff, "BREAK_EVEN", 1)

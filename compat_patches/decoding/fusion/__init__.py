@@ -17,6 +17,7 @@ from ...kernels.triton.matmul.weight_table import NotGroupable
 from ...layers.binding import kernel_dtype
 from ..attention import Attend
 from ..frontend import Frontend
+from ..recurrence import Padding
 from .attention import fused_attention
 from .delta_rule import fused_delta_rule
 from .dense import dense_side_by_side
@@ -34,6 +35,7 @@ _MOST_MERGED = 3  # weights in one launch
 class Fusion:
     def __init__(self, attend: Attend, frontend: Frontend) -> None:
         self.residuals = Residuals()
+        self.padding: Padding | None = None  # of the present step
         self.merged: list[object] = []  # their tables must live as long as the graph
         self.counts = dict.fromkeys(("norms", "MLPs", "attention layers"), 0)
         proofs = Proofs()
@@ -44,7 +46,9 @@ class Fusion:
             "latent attention layers": lambda module: fused_latent_attention(
                 module, self._side_by_side, attend, frontend
             ),
-            "gated delta layers": lambda module: fused_delta_rule(module, self._side_by_side, frontend, proofs),
+            "gated delta layers": lambda module: fused_delta_rule(
+                module, self._side_by_side, frontend, proofs, lambda: self.padding
+            ),
             "routers": lambda module: fused_router(module, proofs),
             "shared experts": lambda module: fused_shared_expert(module, self.merged),
             "LoRA layers": fused_lora,

@@ -1,4 +1,7 @@
-"""A gated delta layer in three launches: its projections; the convolution, the rule and the norm; then the output."""
+"""A gated delta layer in three launches: its projections; the convolution, the rule and the norm; then the output.
+
+A step of several tokens takes more launches, and keeps its padding out of the states.
+"""
 
 from __future__ import annotations
 
@@ -8,19 +11,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...kernels.triton.delta_rule.chunks import WIDEST_KEY
+from ...kernels.triton.delta_rule.prompt import take_tokens
 from ...kernels.triton.delta_rule.step import LARGEST_STATE, DeltaLayer, Heads, States
 from ...kernels.triton.runtime.memory import is_readable
 from ..frontend import Frontend
+from ..recurrence import Padding
 from .norm import eps_of
 from .probing import Proofs, SideBySide, agree, giving, is_on_one_device, noise, with_noise
 
 _INPUT_LAYERS = (("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"), ("in_proj_qkvz", "in_proj_ba"))
 
 
+def input_layers(module: nn.Module) -> tuple[str, ...] | None:
+    """Their names, if it looks like a gated delta layer."""
+    return next((names for names in _INPUT_LAYERS if {*names, "out_proj"} <= module._modules.keys()), None)
+
+
 def fused_delta_rule(
-    module: Any, side_by_side: SideBySide, frontend: Frontend, proofs: Proofs
+    module: Any, side_by_side: SideBySide, frontend: Frontend, proofs: Proofs, padding_now: Callable[[], Padding | None]
 ) -> Callable[..., Any] | None:
-    names = next((names for names in _INPUT_LAYERS if {*names, "out_proj"} <= module._modules.keys()), None)
+    names = input_layers(module)
     if (
         names is None
         or not is_on_one_device(module)
@@ -33,15 +44,24 @@ def fused_delta_rule(
     narrow = layers[len(layers) // 2 :]
     are_dense = all(type(each) is nn.Linear and each.bias is None for each in narrow)
     project = side_by_side(layers[: len(layers) // 2])
-    to_gates, weights = (nn.Identity(), [each.weight for each in narrow]) if are_dense else (side_by_side(narrow), [])
+    to_gates, weights = side_by_side(narrow), [each.weight for each in narrow] if are_dense else []
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         x: Any = args[0] if args else kwargs.get("hidden_states")
         states = frontend.recurrent_states(kwargs, module.layer_idx)
-        is_step = isinstance(x, Tensor) and x.shape[1:-1] == (1,) and kwargs.get("attention_mask") is None
+        is_step = isinstance(x, Tensor) and x.dim() == 3 and kwargs.get("attention_mask") is None
         if args[1:] or not is_step or states is None or not _fit(states, layer, x) or torch.is_autocast_enabled():
             return own_forward(*args, **kwargs)
-        return module.out_proj(layer.step(project(x)[:, 0], to_gates(x)[:, 0], weights, states)[:, None])
+        if x.shape[1] == 1:
+            gates = x if weights else to_gates(x)
+            return module.out_proj(layer.step(project(x)[:, 0], gates[:, 0], weights, states)[:, None])
+        padding = padding_now()
+        if padding is None or padding.is_visible.shape != x.shape[:2] or layer.heads.key_width > WIDEST_KEY:
+            return own_forward(*args, **kwargs)
+        padding.heeded_by.update(map(id, states))
+        x = torch.where(padding.is_visible[..., None], x, 0)
+        out = module.norm(*take_tokens(layer, project(x), to_gates(x), states, padding.tokens))
+        return module.out_proj(out.view(*x.shape[:2], -1))
 
     return forward
 

@@ -24,6 +24,8 @@ class AssistedCall(GenerateCall):
         super().__init__(*arguments)
         self._awaits_prefill, self._restoring, self._lookup = True, ExitStack(), Lookup(self._arguments)
         self._outlook = self._outlook._replace(at_least=1)  # most steps may take several tokens
+        if not self._has_callbacks:
+            self.device = self._model.device  # which searches the model, three times in each step
 
     def __exit__(self, *failure: object) -> None:
         with self._restoring:

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .cache_adapter import AttachedCache, state_places
+from .cache_adapter import AttachedCache
 from .call import GenerateCall
+from .recurrent import state_places
 
 
 class BeamCache(AttachedCache):

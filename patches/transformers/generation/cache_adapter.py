@@ -7,14 +7,15 @@ an eager step, an error or Ctrl-C can come at any point.
 
 from __future__ import annotations
 
-import copy
 import functools
 import inspect
+import operator
 import sys
 import weakref
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import torch
@@ -25,12 +26,14 @@ from compat_patches.graphs.guard import Uncapturable
 from compat_patches.kernels.triton.attention.table import NO_WINDOW, LayerCache
 from compat_patches.passes.memory import free_bytes
 
+from .recurrent import states_of
+
 _MIN_ROOM = 256  # tokens
+_KEYS_AND_VALUES = operator.attrgetter("keys", "values")
 _LAYER_CLASSES = {
     *("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"),
     *("LinearAttentionLayer", "LinearAttentionAndFullAttentionLayer", "LinearAttentionAndSlidingWindowAttentionLayer"),
 }
-_OF_ATTENTION = ("keys", "values", "_sliding_window_tensor")
 _WITH_A_PLAIN_CACHE = "Leave out `cache_implementation`, or pass a `DynamicCache`."
 
 
@@ -83,8 +86,9 @@ class AttachedCache(KVCache):
 
     def is_attached(self, cache: Any) -> bool:
         """False once anyone else has changed the cache, as an eager step does."""
-        is_same = (view() is tensor is not None for view, tensor in zip(self._views, self._held()))
-        return cache is self.cache and bool(self._views) and all(is_same)
+        views = list(map(weakref.ref.__call__, self._views))  # the loops are left to C, since every step asks
+        is_whole = cache is self.cache and bool(views) and type(None) not in map(type, views)
+        return is_whole and all(map(operator.is_, views, self._held()))
 
     def first_view(self) -> Tensor:
         """It dies as soon as anyone else changes the cache."""
@@ -156,21 +160,6 @@ class AttachedCache(KVCache):
             for layer in self._attending.values() if has_buffers else ():
                 layer.keys, layer.values = (_with_room(tensor, 0) for tensor in (layer.keys, layer.values))
 
-    def stand_in(self, states: Sequence[Tensor]) -> Any:
-        """A shallow copy of transformers' cache, with these tensors in place of its recurrent states."""
-        duplicate = copy.copy(self.cache)
-        if "layers" in vars(duplicate):
-            duplicate.layers = list(map(copy.copy, self._own_layers))
-            for layer in duplicate.layers:
-                vars(layer).update(
-                    {name: dict(value) for name, value in vars(layer).items() if isinstance(value, dict)}
-                )
-            for (place, name), state in zip(state_places(duplicate), states):
-                place[name] = state
-        else:
-            duplicate.key_cache, duplicate.value_cache = list(duplicate.key_cache), list(duplicate.value_cache)
-        return duplicate
-
     def _with_room(self, tensor: Tensor, room: int) -> tuple[Tensor, Tensor]:
         """A buffer that starts with the tensor: as the kernel takes it, and with the tensor's axes."""
         buffer = _with_room(tensor, room)
@@ -180,7 +169,7 @@ class AttachedCache(KVCache):
         self._views = list(map(weakref.ref, self._held()))
 
     def _held(self) -> list[Tensor]:
-        return [tensor for layer in self._attending.values() for tensor in (layer.keys, layer.values)]
+        return list(chain.from_iterable(map(_KEYS_AND_VALUES, self._attending.values())))
 
     def _affordable_room(self) -> int:
         """Room that the text may never use must not take the memory that the rest of the call needs."""
@@ -206,22 +195,6 @@ def window_of(config: Any, number: int, layer: Any = None) -> int:
 def _has_a_window(config_class: type) -> bool:
     """A config.json may carry the key for a family that does not read it."""
     return "sliding_window" in inspect.signature(config_class).parameters
-
-
-def states_of(cache: Any) -> list[Tensor]:
-    """The recurrent and convolution states of a hybrid model."""
-    return [place[name] for place, name in state_places(cache)]
-
-
-def state_places(cache: Any) -> list[tuple[dict[Any, Any], Any]]:
-    owners = [vars(layer) for layer in vars(cache).get("layers", ())]
-    places = (place for own in owners for place in (own, *(each for each in own.values() if isinstance(each, dict))))
-    return [
-        (place, name)
-        for place in places
-        for name, value in place.items()
-        if isinstance(value, Tensor) and name not in _OF_ATTENTION
-    ]
 
 
 def layers_of(cache: Any) -> list[Any]:

@@ -55,6 +55,7 @@ class GenerateCall:
         # Then its steps are plain calls of the model, whose decoder may still have a graph of its own.
         self._is_passed_on = not only_computes(model)
         self._outlook, self._turns = outlook_of(loop_arguments), runner.turns
+        self.most_steps = self._outlook.at_most
         self._loop: Loop | None = None  # of those calls
         self._is_fused = runner.options.fuse
         self._may_run_ahead = not _is_foreign_after_criteria(model, loop_arguments)

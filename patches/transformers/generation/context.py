@@ -8,4 +8,5 @@ from typing import Any
 ATTACHMENT = "_decoding"  # the attribute of a model or a decoder that holds its runner
 
 is_bypassed = ContextVar("is_bypassed", default=False)  # while a call of a decoder must run its own code
+longest_answer: ContextVar[float] = ContextVar("longest_answer", default=0)  # in steps, during a loop of `generate`
 serving: ContextVar[Any] = ContextVar("serving", default=None)  # the `Batches`, during a step of continuous batching

@@ -24,6 +24,7 @@ from . import attachment, context, prompt_cache
 from .arguments import Arguments
 from .cache_adapter import AttachedCache
 from .frontend import TransformersFrontend
+from .recurrent import HybridPromptCache
 
 _LEAST_ROOM = 16  # tokens
 
@@ -67,7 +68,7 @@ def replayed(decoder: Any, installation: object, args: tuple[Any, ...], kwargs: 
             loop.session.outlook = loop.outlook
             return _replayed(runner, loop.session, call, loop)
         with runner.session(decoder) as session:
-            session.outlook = Outlook(1, 1)
+            session.outlook = Outlook(1, 1, context.longest_answer.get())
             output = _replayed(runner, session, call, None)
         if session.refusal:
             own.calls_to_skip, own.refusal = payoff.BREAK_EVEN - 1, (session.refusal, is_decoding)
@@ -100,7 +101,10 @@ def _for_a_prompt(call: Arguments) -> tuple[Any, KVCache]:
     """The cache that the caller is to get, and ours."""
     try:
         cache = prompt_cache.new_cache(call.decoder) if call.cache is None and call.uses_cache else call.cache
-        return cache, prompt_cache.cache_for_a_prompt(call.decoder, call.tokens.shape, is_kept=call.uses_cache)
+        own = prompt_cache.cache_for_a_prompt(call.decoder, call.tokens.shape, is_kept=call.uses_cache)
+        if cache is not None and isinstance(own, HybridPromptCache) and not own.is_like(cache):
+            raise Uncapturable("its cache does not have the layers that its config lists")
+        return cache, own
     except Uncapturable:
         raise
     except Exception as error:  # memory is short, or the family's config has other names or a value for each layer

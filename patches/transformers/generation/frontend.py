@@ -28,9 +28,9 @@ from ..._shared.scoped import setting
 from ..rotary_device import is_rotary_class
 from ..rotary_inputs import move_tables
 from . import context
-from .cache_adapter import AttachedCache, states_of
+from .cache_adapter import AttachedCache
 from .inputs import CACHE_NAMES
-from .recurrent import arguments_with, states_in
+from .recurrent import HybridPromptCache, arguments_with, states_in, states_of, with_states
 
 PACKAGES = Packages(
     followed=("transformers", "transformers_modules", "peft"),  # the second holds the code that comes with a checkpoint
@@ -77,7 +77,7 @@ class TransformersFrontend:
         return list({id(config): config for config in configs if isinstance(config, PretrainedConfig)}.values())
 
     def cache_classes(self, cache: KVCache) -> list[type]:
-        return cache.classes if isinstance(cache, AttachedCache) else [DynamicCache]
+        return cache.classes if isinstance(cache, (AttachedCache, HybridPromptCache)) else [DynamicCache]
 
     def is_rotary(self, module: nn.Module) -> bool:
         return is_rotary_class(type(module))
@@ -130,9 +130,10 @@ class TransformersFrontend:
         width, arguments = batch.tokens.shape[1], {"use_cache": True, "return_dict": True, **batch.extras}
         parameters = parameters_of(type(model).forward)
         if isinstance(cache, AttachedCache):
-            name, stand_in = cache.argument, cache.stand_in(past.states)
+            name, stand_in = cache.argument, with_states(cache.cache, past.states)
         else:
-            name, stand_in = next(name for name in CACHE_NAMES if name in parameters), DynamicCache()
+            name = next(name for name in CACHE_NAMES if name in parameters)
+            stand_in = with_states(cache.own, past.states) if isinstance(cache, HybridPromptCache) else DynamicCache()
         if "cache_position" in parameters and "cache_position" not in arguments:
             arguments["cache_position"] = torch.arange(width, device=batch.tokens.device) + past.length
         # A model that is given `cache_position` counts by that, and needs the cache's length as a number on the host.

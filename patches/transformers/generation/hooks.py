@@ -18,7 +18,7 @@ from compat_patches.kernels.device import GpuInfo, gpu_info
 from compat_patches.layers.tracing import is_compiling
 
 from ..._shared.kernel_choice import offer_kernels
-from ..._shared.scoped import bound
+from ..._shared.scoped import bound, setting
 from . import attachment, context
 
 # Each loop, the parameters that it is known by, and the file and class that join it.
@@ -105,7 +105,8 @@ def _joined_by(file: str, name: str, installation: object, loop: Function) -> Fu
         kind, call = getattr(importlib.import_module(file, __package__), name), bound(loop, self, *args, **kwargs)
         with kind(self, attachment.runner_of(self, installation), dict(call.arguments)) as joined:
             call.arguments.update(joined.loop_arguments())
-            return loop(*call.args, **call.kwargs)
+            with setting(context.longest_answer, joined.most_steps):
+                return loop(*call.args, **call.kwargs)
 
     return run
 

@@ -18,6 +18,7 @@ from ..._shared.scoped import substituted
 from .frontend import PACKAGES
 
 PATIENCE = 4  # the drafts in a row that may be missing, or wrong from their first token
+RESTING_STRIDE = 4  # tokens between the searches after that, since the host has little time to spare in a step
 # With only these, a greedy text is the same whatever is drafted.
 _WITHOUT_MEMORY = (
     *(transformers.MinLengthLogitsProcessor, transformers.MinNewTokensLengthLogitsProcessor),
@@ -50,9 +51,11 @@ class Lookup:
         on_host.eos_token_id = None if drafter.eos_token_id is None else drafter.eos_token_id.cpu()
 
         def get_candidates(text: Tensor) -> tuple[Tensor, None]:
-            own = text.cpu()
-            draft = on_host.get_candidates(own)[0][:, own.shape[1] :]
-            self._note(own, draft)
+            draft = text[:, :0]
+            if not self.is_resting or text.shape[1] >= self._expected[0] + RESTING_STRIDE:
+                own = text.cpu()
+                draft = on_host.get_candidates(own)[0][:, own.shape[1] :]
+                self._note(own, draft)
             return torch.cat([text, draft.to(text.device)], 1) if takes_a_draft(text) and draft.numel() else text, None
 
         return substituted(drafter, get_candidates=get_candidates)

@@ -13,6 +13,7 @@ from compat_patches.kernels.triton.attention.table import LayerCache
 
 from .cache_adapter import layers_of, window_of
 from .frontend import parameters_of
+from .recurrent import DELTA_LAYER, HybridPromptCache, has_delta_layers, has_recurrent_past
 
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 
@@ -28,8 +29,10 @@ def cache_for_a_prompt(decoder: Any, shape: torch.Size, is_kept: bool) -> KVCach
     if getattr(config, "kv_lora_rank", None):
         raise Uncapturable("a prompt's graph takes no latent attention")
     kinds, queries = getattr(config, "layer_types", None) or (), getattr(config, "num_attention_heads", None)
-    if not _PLAIN_LAYERS.issuperset(kinds) or getattr(decoder, "_is_stateful", False) or not isinstance(queries, int):
-        raise Uncapturable("a prompt's graph takes only layers with plain attention")
+    is_hybrid = has_delta_layers(config)
+    is_stateful = getattr(decoder, "_is_stateful", False) and not is_hybrid
+    if set(kinds) - _PLAIN_LAYERS - ({DELTA_LAYER} if is_hybrid else set()) or is_stateful or type(queries) is not int:
+        raise Uncapturable("a prompt's graph takes only plain attention and the gated delta rule")
     blocks = next(child for child in decoder._modules.values() if type(child) is torch.nn.ModuleList)
     if kinds and len(kinds) != len(blocks):
         raise Uncapturable("its config has another number of layers")
@@ -41,12 +44,16 @@ def cache_for_a_prompt(decoder: Any, shape: torch.Size, is_kept: bool) -> KVCach
         raise Uncapturable("its config does not say which layers have a window")
     like, layers, shared = next(decoder.parameters()), {}, {}
     for number, block in enumerate(blocks):
+        if is_hybrid and kinds[number] == DELTA_LAYER:
+            continue
         device = getattr(vars(block).get("_hf_hook"), "execution_device", None)
         if is_kept or device not in shared:
             shared[device] = [like.new_empty(sequences, heads, tokens, width, device=device) for _ in range(2)]
         keys, values = shared[device]
         layers[number] = LayerCache(keys, values, window_of(config, number))
-    return KVCache(layers, sequences)
+    if not layers:
+        raise Uncapturable("it has no KV cache")
+    return HybridPromptCache(layers, sequences, config) if is_hybrid else KVCache(layers, sequences)
 
 
 def new_cache(decoder: Any) -> Any:
@@ -57,13 +64,15 @@ def new_cache(decoder: Any) -> Any:
 
 
 def is_empty(cache: Any) -> bool:
-    return not any(
+    return not has_recurrent_past(cache) and not any(
         getattr(getattr(layer, "keys", None), "ndim", 0) == 4 and layer.keys.numel() for layer in layers_of(cache)
     )
 
 
 def hand_over(filled: KVCache, cache: Any) -> None:
     """A plain layer takes the tensors themselves. Others copy them, one at a time so that they never exist twice."""
+    if isinstance(filled, HybridPromptCache):
+        filled.hand_states_to(cache)
     for number in list(filled.layers):
         (keys, values, *_), own = filled.layers.pop(number), vars(cache).get("layers", [])[number : number + 1]
         if own and type(own[0]).__name__ == "DynamicLayer":

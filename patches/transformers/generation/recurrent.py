@@ -1,17 +1,97 @@
-"""Where transformers keeps the states of a gated delta layer."""
+"""Where transformers keeps a hybrid model's recurrent states, and those of a gated delta layer in particular."""
 
 from __future__ import annotations
 
+import copy
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import cache_utils
 
+from compat_patches.decoding.kv_cache import KVCache
+from compat_patches.graphs.guard import Uncapturable
+from compat_patches.kernels.triton.attention.table import LayerCache
 from compat_patches.kernels.triton.delta_rule.step import States
 
+DELTA_LAYER = "linear_attention"  # among a config's `layer_types`
 _CACHE_NAMES = ("cache", "cache_params")
+_OF_ATTENTION = ("keys", "values", "_sliding_window_tensor")
+_SIZES = ("num_key_heads", "key_head_dim", "num_value_heads", "value_head_dim", "conv_kernel_dim")  # after "linear_"
+
+
+class HybridPromptCache(KVCache):
+    """For a prompt that has no past. States of zeros are as good as none, and they can be updated in place."""
+
+    def __init__(self, layers: Mapping[int, LayerCache], sequences: int, config: Any) -> None:
+        super().__init__(layers, sequences)
+        self.own: Any = cache_utils.DynamicCache(config=config)  # it holds only the states
+        self.classes = list(dict.fromkeys(map(type, (self.own, *self.own.layers))))
+        keys, key_width, values, value_width, taps = (getattr(config, f"linear_{name}") for name in _SIZES)
+        like = next(iter(layers.values())).keys
+        window = like.new_empty(sequences, 2 * keys * key_width + values * value_width, taps)
+        memory = like.new_empty(sequences, values, key_width, value_width, dtype=torch.float32)
+        for layer in self._recurrent_layers().values():
+            if vars(layer).get("has_previous_state") != {0: False}:
+                raise Uncapturable("its cache keeps recurrent states in an unknown way")
+            layer.lazy_initialization(conv_states=window, recurrent_states=memory)
+            layer.has_previous_state[0] = True
+        self._states = states_of(self.own)
+
+    def states(self) -> list[Tensor]:
+        return self._states
+
+    def is_like(self, cache: Any) -> bool:
+        return list(map(type, vars(cache).get("layers", ()))) == list(map(type, self.own.layers))
+
+    def hand_states_to(self, cache: Any) -> None:
+        for number, layer in self._recurrent_layers().items():
+            vars(cache.layers[number]).update(vars(layer))
+
+    def _recurrent_layers(self) -> dict[int, Any]:
+        return {number: layer for number, layer in enumerate(self.own.layers) if number not in self.layers}
+
+
+def has_delta_layers(config: Any) -> bool:
+    is_listed = DELTA_LAYER in (getattr(config, "layer_types", None) or ())
+    return is_listed and all(hasattr(config, f"linear_{name}") for name in _SIZES)
+
+
+def has_recurrent_past(cache: Any) -> bool:
+    flags = (vars(layer).get("has_previous_state") for layer in vars(cache).get("layers", ()))
+    return any(any(own.values()) if isinstance(own, dict) else own for own in flags)
+
+
+def states_of(cache: Any) -> list[Tensor]:
+    """The recurrent and convolution states of a hybrid model."""
+    return [place[name] for place, name in state_places(cache)]
+
+
+def state_places(cache: Any) -> list[tuple[dict[Any, Any], Any]]:
+    owners = [vars(layer) for layer in vars(cache).get("layers", ())]
+    places = (place for own in owners for place in (own, *(each for each in own.values() if isinstance(each, dict))))
+    return [
+        (place, name)
+        for place in places
+        for name, value in place.items()
+        if isinstance(value, Tensor) and name not in _OF_ATTENTION
+    ]
+
+
+def with_states(cache: Any, states: Sequence[Tensor]) -> Any:
+    """A shallow copy of transformers' cache, with these tensors in place of its recurrent states."""
+    duplicate = copy.copy(cache)
+    if "layers" not in vars(duplicate):
+        duplicate.key_cache, duplicate.value_cache = list(cache.key_cache), list(cache.value_cache)
+        return duplicate
+    duplicate.layers = list(map(copy.copy, cache.layers))
+    for layer in duplicate.layers:
+        vars(layer).update({name: dict(value) for name, value in vars(layer).items() if isinstance(value, dict)})
+    for (place, name), state in zip(state_places(duplicate), states):
+        place[name] = state
+    return duplicate
 
 
 def states_in(arguments: Mapping[str, Any], layer: int) -> States | None:

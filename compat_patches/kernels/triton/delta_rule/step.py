@@ -149,11 +149,11 @@ class Heads(NamedTuple):
     def columns(self) -> int:
         return self.channels + self.values * (self.value_width + 2)
 
-    def split(self, projected: Tensor) -> list[Tensor]:
-        """[rows, columns] as q, k, v, z, b and a."""
+    def split(self, projected: Tensor, gates: Tensor) -> list[Tensor]:
+        """The first as q, k, v and z, and the second as b and a. All are [rows, columns]."""
         keys, values = self.keys * self.key_width, self.values * self.value_width
         n, sizes = self.keys if self.by_group else 1, ((keys, keys, values, values), (self.values, self.values))
-        halves = (half.reshape(len(half), n, -1) for half in projected.split(list(map(sum, sizes)), 1))
+        halves = (half.reshape(len(half), n, -1) for half in (projected, gates))
         return [part.flatten(1) for half, own in zip(halves, sizes) for part in half.split([s // n for s in own], 2)]
 
 
@@ -187,7 +187,7 @@ class DeltaLayer(NamedTuple):
     def reference(self, projected: Tensor, window: Tensor, memory: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The output and the two new states, in plain torch."""
         heads, functional = self.heads, torch.nn.functional
-        *qkv, z, b, a = heads.split(projected)
+        *qkv, z, b, a = heads.split(*projected.tensor_split([-2 * heads.values], 1))
         window = torch.cat([window[..., 1:], torch.cat(qkv, 1)[..., None]], -1)
         mixed = reference.convolved(window.transpose(1, 2), self.taps)[:, -1:].split([each.shape[1] for each in qkv], 2)
         q, k, v = (each.reshape(len(z), 1, n, -1) for each, n in zip(mixed, (heads.keys, heads.keys, heads.values)))
