@@ -45,9 +45,8 @@ PLOTTED = {
 
 
 def lengths_around(length: int) -> list[int]:
-    """For a time to the first token: 30 different ones within a factor of two, as many below as above."""
-    draw = random.Random(length)
-    return draw.sample([*draw.sample(range(length // 2, length), 15), *draw.sample(range(length, 2 * length), 15)], 30)
+    """For a time to the first token: 30 in equal ratios from half the length to twice, in a random order."""
+    return random.Random(0).sample([round(length * 2 ** ((step - 14.5) / 15)) for step in range(30)], 30)
 
 
 class Script:
@@ -79,8 +78,8 @@ class Script:
         return self.rate(**options)
 
     def step_rate(self, **options: Any) -> float:
-        """Without the prompt's time. One of the first calls may capture the prompt."""
-        *_, prompt, whole = (self.seconds(count, **options) for count in (NEW_TOKENS, 1, 1, 1, 1, NEW_TOKENS))
+        """Without the prompt's time. One of the first five calls captures the prompt."""
+        *_, prompt, whole = (self.seconds(count, **options) for count in (NEW_TOKENS, 1, 1, 1, 1, 1, NEW_TOKENS))
         return (NEW_TOKENS - 1) / (whole - prompt)
 
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-# How far rounding alone takes the logits of two right computations apart, with room to spare. In a deep model it grows
-# layer by layer, and bfloat16's is eight times float16's.
+# How far rounding alone takes the logits of two right computations apart, in most models and with room to spare.
 _TOLERANCE = {torch.float32: 2e-3, torch.float16: 2e-2, torch.bfloat16: 0.16}
+# Some deep models amplify it far more. They get a multiple of what another rounding does to their own code, with a cap.
+_TIMES_THEIR_OWN, _MOST_TOLERANCE = 2, 0.75
+_NUDGED_EVERY = 8  # elements
+ADDITIONS = (Tensor.add, Tensor.__add__, torch.add)
 TOP_K = (torch.topk, Tensor.topk)
 
 
@@ -55,6 +58,23 @@ class ForcedRouting(TorchFunctionMode):
         return torch.return_types.topk((scores.gather(-1, chosen), chosen))
 
 
+class OtherRounding(TorchFunctionMode):
+    """Moves some elements of each residual sum and rotation by a unit in the last place, as other kernels would."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._sums = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        shapes = [each.shape for each in args if isinstance(each, Tensor) and each.is_floating_point()]
+        if func in ADDITIONS and shapes == [result.shape] * 2 and result.dim() >= 3:
+            self._sums += 1
+            some = result[..., self._sums % _NUDGED_EVERY :: _NUDGED_EVERY]
+            some.mul_(1 + (-1) ** (self._sums // _NUDGED_EVERY) * torch.finfo(result.dtype).eps)
+        return result
+
+
 def without_padding(got: Tensor, want: Tensor, mask: Tensor | None, lengths: Sequence[int]) -> Tensor:
     """Each kind of attention gives a prompt's masked tokens values of its own, so there `want` stands for `got`."""
     if mask is None or got.shape != want.shape or got.shape[1] == 1:
@@ -64,19 +84,27 @@ def without_padding(got: Tensor, want: Tensor, mask: Tensor | None, lengths: Seq
     return torch.where(is_real[..., None].to(got.device), got, want.to(got.device))
 
 
-def check_logits(got: Tensor, want: Tensor, counts: Sequence[int], dtype: torch.dtype) -> None:
-    """Judges the worst token, by the norm of its error and by its worst logit. `dtype` is that of the activations."""
-    want = want.to(got.device)
+def check_logits(
+    got: Tensor, want: Tensor, counts: Sequence[int], dtype: torch.dtype, rounded_otherwise: Callable[[], Tensor]
+) -> None:
+    """`dtype` is that of the activations. The function gives `want` again, under `OtherRounding`."""
     if got.shape != want.shape:
         raise LogitsMismatch(f"its captured step gave logits of {tuple(got.shape)}, and not {tuple(want.shape)}")
+    error, limit = _worst_error(got, want, counts), _TOLERANCE[dtype]
+    if limit < error <= _MOST_TOLERANCE:
+        limit = max(limit, _TIMES_THEIR_OWN * _worst_error(rounded_otherwise(), want, counts))
+    if not error <= limit:
+        raise LogitsMismatch(
+            f"the logits of its captured step were {error:.1%} off the eager model's, where {dtype} allows {limit:.1%}"
+        )
+
+
+def _worst_error(got: Tensor, want: Tensor, counts: Sequence[int]) -> float:
+    """Of the worst token, by the norm of its error or by its worst logit."""
     errors = []
-    for own, expected, count in zip(got, want, counts):  # one at a time, since logits are large
+    for own, expected, count in zip(got, want.to(got.device), counts):  # one at a time, since logits are large
         own, expected = own[:count].float(), expected[:count].float()
         difference = torch.where(own == expected, 0, own - expected)  # a model may rule tokens out with -inf
         expected = expected.nan_to_num(neginf=0)
         errors += [difference.norm(order, -1) / expected.norm(order, -1).clamp(min=1e-30) for order in (2, torch.inf)]
-    if not (error := float(torch.cat(errors).max())) <= _TOLERANCE[dtype]:
-        raise LogitsMismatch(
-            f"the logits of its captured step were {error:.1%} off the eager model's, "
-            f"where {dtype} allows {_TOLERANCE[dtype]:.1%}"
-        )
+    return float(torch.cat(errors).max())

@@ -18,6 +18,7 @@ from .batch import Batch, bucket, width_bucket
 from .kv_cache import KVCache
 
 _LAUNCHING_A_LAYER, _CHECKING_AN_EXPERT = 0.4e-3, 2e-6  # seconds, on a fast processor
+_LAYERS_FOR_A_BLOCK_OF_EXPERTS = 2  # its router and its launches take as long
 # The multiply-adds a second of one multiprocessor's tensor cores, in 16 bits. Cards for the desktop have the least.
 _RATES, _LEAST_RATE = {(8, 0): 1.1e12, (9, 0): 2.25e12, (10, 0): 2.25e12}, 0.4e12
 _FLOAT32_SLOWDOWN = 8
@@ -41,12 +42,11 @@ def host_bound_tokens(model: nn.Module, cache: KVCache) -> int:
     rate = gpu.multiprocessors * _RATES.get(gpu.capability, _LEAST_RATE)
     rate /= _FLOAT32_SLOWDOWN if keys.dtype is torch.float32 else 1
     modules = [module for _, module in modules_outside_experts(model)]
-    experts = sum(len(module._modules) for module in modules if has_packed_experts(module))
+    blocks = [len(module._modules) for module in modules if has_packed_experts(module)]
     layers = len(cache.layers) + sum(state.dim() == 4 for state in cache.states())  # a recurrent one has one memory
-    seconds = layers * _LAUNCHING_A_LAYER + experts * _CHECKING_AN_EXPERT
-    affordable = (
-        torch.cuda.memory_allocated(keys.device) // _WEIGHT_BYTES_FOR_A_TOKEN if experts and keys.is_cuda else 0
-    )
+    layers += len(blocks) * _LAYERS_FOR_A_BLOCK_OF_EXPERTS
+    seconds = layers * _LAUNCHING_A_LAYER + sum(blocks) * _CHECKING_AN_EXPERT
+    affordable = torch.cuda.memory_allocated(keys.device) // _WEIGHT_BYTES_FOR_A_TOKEN if blocks and keys.is_cuda else 0
     return min(int(seconds * rate / max(sum(map(_multiply_adds, modules)), 1)), max(_MOST_TOKENS, affordable))
 
 

@@ -18,7 +18,8 @@ from ..graphs.model_state import ModelState
 from ..graphs.pool import MemoryPool
 from ..graphs.shadow import modules_outside_experts
 from ..kernels.triton.attention.table import KVTable
-from .agreement import ForcedRouting, check_logits, without_padding
+from ..kernels.triton.runtime.postponed import postponing
+from .agreement import ForcedRouting, OtherRounding, check_logits, without_padding
 from .batch import Batch
 from .eager import eager_logits
 from .frontend import Frontend
@@ -81,7 +82,10 @@ class Step:
         self._load(batch, cache, has_states=False)
         padded = batch.with_tensors(self._inputs)
         with capture.exclusive(), for_a_graph(), Tracer(frontend, options, self._tables) as tracer:
-            tracer.run(model, padded, cache, self._recurrence, None)
+            with postponing() as wanted:
+                tracer.run(model, padded, cache, self._recurrence, None)
+            if wanted:  # they may need others, which cannot be checked during the capture
+                tracer.run(model, padded, cache, self._recurrence, None)
             for own, state in zip(self._recurrence.states, cache.states()):
                 if own.device not in self._devices and not torch.equal(own, state):
                     raise Uncapturable(f"each step changes a tensor of its cache on {own.device}")
@@ -112,13 +116,21 @@ class Step:
     def _check(
         self, logits: Tensor, choices: list[Tensor], model: nn.Module, frontend: Frontend, batch: Batch, cache: KVCache
     ) -> None:
-        with ForcedRouting(choices, self._inputs["tokens"].shape, batch.tokens.shape) if choices else nullcontext():
-            expected = eager_logits(model, frontend, batch, cache, appends=False)
+        def eagerly() -> Tensor:
+            with ForcedRouting(choices, self._inputs["tokens"].shape, batch.tokens.shape) if choices else nullcontext():
+                return eager_logits(model, frontend, batch, cache, appends=False)
+
+        def rounded_otherwise() -> Tensor:
+            with OtherRounding():
+                return without_padding(eagerly(), expected, batch.mask, cache.lengths)
+
+        expected = eagerly()
         dtypes = [layer.keys.dtype for layer in cache.layers.values()]
         dtypes += [torch.get_autocast_dtype("cuda")] * torch.is_autocast_enabled()
         coarsest = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
         assert batch.counts is not None
-        check_logits(without_padding(logits, expected, batch.mask, cache.lengths), expected, batch.counts, coarsest)
+        logits = without_padding(logits, expected, batch.mask, cache.lengths)
+        check_logits(logits, expected, batch.counts, coarsest, rounded_otherwise)
 
     def _take_notes(self, model: nn.Module, frontend: Frontend, code: ReachableCode, tracer: Tracer) -> None:
         self._read_by_the_graph = tracer.fusion.merged if tracer.fusion else []

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from compat_patches.graphs.model_state import ModelState
+from compat_patches.kernels.device import gpu_info
 from compat_patches.patches.transformers.generation import batching
 from tests.conftest import GPUS
 from tests.loading.checkpoints import DEVICE
@@ -43,7 +44,8 @@ def test_each_request_gets_what_it_gets_alone(tmp_path, kind, monkeypatch):
     outcomes, replayed = [], batching.Batches.replayed
     monkeypatch.setattr(batching.Batches, "replayed", lambda *args: outcomes.append(replayed(*args)) or outcomes[-1])
     run_batch(load_kind(tmp_path, kind))
-    assert len(outcomes) >= STEPS and None not in outcomes, last_step()
+    takes_prompts = gpu_info(torch.device(DEVICE)).capability >= (8, 0)  # else the first steps run eagerly
+    assert len(outcomes) >= STEPS and None not in outcomes[0 if takes_prompts else 1 - STEPS :], last_step()
 
 
 @pytest.mark.slow

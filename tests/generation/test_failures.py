@@ -1,5 +1,7 @@
 """A capture that fails, or whose graph is wrong, costs time and nothing else."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 
@@ -11,7 +13,7 @@ from compat_patches.kernels.triton.runtime import launcher
 from compat_patches.patches.probes.tiny import TOKENS
 from tests.loading.checkpoints import DEVICE
 
-from .runs import PROMPT, check_eager, check_fast, counting_replays, generate, load
+from .runs import PROMPT, check_eager, check_fast, counting_replays, eagerly, generate, load
 
 
 def fail_during_capture(monkeypatch, failure):
@@ -84,13 +86,28 @@ def test_a_graph_that_is_wrong_for_one_sequence_is_dropped(model, monkeypatch, s
 def test_one_wrong_logit_is_a_mismatch_and_a_banned_token_is_not(dtype):
     want = torch.randn(3, 2, 50_000)
     want[..., 5], want[..., 9] = -torch.inf, 2.0
-    agreement.check_logits(want * 1.001, want, [2, 2, 2], dtype)
+    agreement.check_logits(want * 1.001, want, [2, 2, 2], dtype, want.clone)
     for wrong in (0, torch.nan, -torch.inf):
         got = want.clone()
         got[2, 1, 9] = wrong
-        agreement.check_logits(got, want, [2, 2, 1], dtype)  # there it pads the batch
+        agreement.check_logits(got, want, [2, 2, 1], dtype, want.clone)  # there it pads the batch
         with pytest.raises(agreement.LogitsMismatch):
-            agreement.check_logits(got, want, [2, 2, 2], dtype)
+            agreement.check_logits(got, want, [2, 2, 2], dtype, want.clone)
+
+
+@pytest.mark.parametrize(("error", "own", "agrees"), [(0.3, 0.2, True), (0.3, 0.1, False), (0.9, 0.9, False)])
+def test_a_model_that_amplifies_rounding_gets_a_wider_limit(error, own, agrees):
+    want = torch.randn(1, 2, 100)
+    with nullcontext() if agrees else pytest.raises(agreement.LogitsMismatch):
+        agreement.check_logits(want * (1 + error), want, [2], torch.bfloat16, lambda: want * (1 + own))
+
+
+def test_another_rounding_moves_the_logits_by_little(model):
+    with torch.no_grad(), eagerly():
+        want = model(PROMPT).logits.float()
+        with agreement.OtherRounding():
+            got = model(PROMPT).logits.float()
+    assert 0 < (got - want).norm() / want.norm() < 0.005
 
 
 @pytest.mark.slow

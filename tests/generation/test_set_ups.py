@@ -54,8 +54,9 @@ _WIDE_HEADS_AND_SHARED_KEYS = {
 )
 def test_other_routers_and_hybrid_caches(tmp_path, family, settings):
     model = load(tmp_path, family, **settings)
-    check_fast(model)
-    check_fast(model, PROMPT[:, 3:8], steps=3)
+    limit = 0.015 if family == "gemma4_text" else 0.01  # its scores are not scaled down, which amplifies rounding
+    check_fast(model, limit=limit)
+    check_fast(model, PROMPT[:, 3:8], steps=3, limit=limit)
 
 
 @pytest.mark.parametrize("family", ["bloom", "mamba"])
@@ -175,9 +176,11 @@ def test_a_model_split_over_two_gpus(tmp_path, family, route):
 
 @pytest.mark.gpu
 @needs_transformers("5.0")
-def test_a_static_cache_is_compiled(model):
+def test_a_static_cache_is_compiled(model, request):
     from torch._dynamo.utils import counters
 
+    if request.config.getoption("--as-card", None):
+        pytest.skip("inductor's own processes would compile for the older GPU itself")
     before = counters["stats"]["unique_graphs"]
     out = generate(model, cache_implementation="static")
     assert counters["stats"]["unique_graphs"] > before

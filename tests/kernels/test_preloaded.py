@@ -7,6 +7,8 @@ from compat_patches.kernels.device import GpuInfo, gpu_info
 from compat_patches.kernels.triton.matmul.merged import MergedLinear
 from compat_patches.kernels.triton.matmul.plan import Plan
 from compat_patches.kernels.triton.runtime.fixed_weights import fixed_weights
+from compat_patches.kernels.triton.runtime.launcher import Device
+from compat_patches.kernels.triton.runtime.postponed import postponing
 from compat_patches.layers.moe import grouped_forward
 from tests.oracle import assert_product, random_weight
 
@@ -42,6 +44,25 @@ def loops(device, monkeypatch, fresh_kernels):
     monkeypatch.setattr(GpuInfo, "has_preloaded_loop", True)
     monkeypatch.setattr(Plan, "run", lambda *args: seen.append(getattr(args[1].tile, "loop", "")) or run(*args))
     return seen
+
+
+def test_a_trial_run_does_without_the_loop_and_then_loads_all_its_variants_at_once(loops, device, monkeypatch):
+    weights = [random_weight(kind, 128, 32, 32, device=device) for kind in ("gptq", "awq")]
+    inputs = [torch.randn(1, len(weight.dense)).to(weight.scales) for weight in weights]
+    builds, build = [], Device.build
+
+    def multiply():
+        loops.clear()
+        for x, weight in zip(inputs, weights):
+            assert_product(linear(x, weight), x, weight)
+        return loops.count("preloaded")
+
+    multiply()
+    monkeypatch.setattr(Device, "build", lambda *args: builds.append(len(args[1])) or build(*args))
+    with fixed_weights():
+        with postponing():
+            assert multiply() == 0
+        assert multiply() == 2 and builds == [2]
 
 
 @pytest.mark.parametrize("case", [*CASES, *(pytest.param(each, marks=pytest.mark.gpu) for each in LARGE_CASES)])

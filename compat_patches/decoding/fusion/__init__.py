@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ...kernels.triton.matmul.merged import MergedLinear
 from ...kernels.triton.matmul.weight_table import NotGroupable
+from ...kernels.triton.runtime.fixed_weights import are_weights_fixed, fixed_weights
 from ...layers.binding import kernel_dtype
 from ..attention import Attend
 from ..frontend import Frontend
@@ -89,8 +90,11 @@ class Fusion:
 
         def of_bases(x: Tensor) -> Tensor:
             dtype, *others = {kernel_dtype(base, x.dtype) for base in bases}
-            out = None if others or dtype is None else merged(x.to(dtype))
-            return torch.cat([base(x) for base in bases], -1) if out is None else out.to(x.dtype)
+            is_alike = not others and dtype is not None
+            if is_alike and (out := merged(x.to(dtype))) is not None:
+                return out.to(x.dtype)
+            with fixed_weights(not is_alike and are_weights_fixed()):  # a stand-in needs no loops of its own
+                return torch.cat([base(x) for base in bases], -1)
 
         return with_adapters(of_bases, adapters, [weight.layout.out_features for weight in weights], one_by_one)
 

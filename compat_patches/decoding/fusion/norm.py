@@ -11,9 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from ...graphs.shadow import bare_copy
 from ...kernels.triton.ops.norm import RmsNorm
+from ..agreement import ADDITIONS
 from .probing import agree, noise, outcome_of
-
-_ADDITIONS = (Tensor.add, Tensor.__add__, torch.add)
 
 
 class FusedNorm:
@@ -54,7 +53,7 @@ class Residuals(TorchFunctionMode):
         return super().__enter__()  # type: ignore[no-untyped-call]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in _ADDITIONS or kwargs or len(args) != 2 or not _are_alike(*args):
+        if func not in ADDITIONS or kwargs or len(args) != 2 or not _are_alike(*args):
             return func(*args, **kwargs or {})
         number = self._last.number + 1 if self._last else 0
         fused = self._norm_after.get(number)

@@ -68,6 +68,8 @@ class GenerateCall:
 
     def _optimize_model_for_decode(self) -> Any:
         """transformers 5 switches its dense experts' kernel here. With thousands of packed ones, that takes 0.1 s."""
+        if getattr(self._model.config.get_text_config(), "_experts_implementation", None) == "eager":
+            return self._model._optimize_model_for_decode()  # it has nothing to switch
         modules = (module for _, module in modules_outside_experts(self._model) if not isinstance(module, nn.Conv1d))
         tensors = [each for module in modules for each in module._parameters.values()]
         has_dense_experts = any(each is not None and each.dim() == 3 for each in tensors)

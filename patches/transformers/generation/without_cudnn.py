@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compat_patches.decoding.agreement import ForcedRouting
+from compat_patches.decoding.agreement import ForcedRouting, OtherRounding
 from compat_patches.layers.tracing import is_compiling
 from compat_patches.torch_internals import active_modes, attention_back_end, scaled_dot_product_attention
 
@@ -56,7 +56,7 @@ def _instead_of_cudnn(
 ) -> Tensor | None:
     """None where torch's own choice stands."""
     tensors = (query, key, value)
-    is_watched = any(not isinstance(mode, ForcedRouting) for mode in active_modes())
+    is_watched = any(not isinstance(mode, (ForcedRouting, OtherRounding)) for mode in active_modes())
     if is_watched or set(map(type, tensors)) != {Tensor} or torch.is_autocast_enabled() or torch.is_grad_enabled():
         return None
     if dropout_p or not query.is_cuda or query.shape[-2] * key.shape[-2] > _MOST_SCORES or query.shape[-1] % 8:

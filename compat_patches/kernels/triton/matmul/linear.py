@@ -75,7 +75,10 @@ class TritonKernel(LinearKernel):
         return dequantize
 
     def cached_launch(self, like: Tensor, weight: PackedWeight) -> CachedLaunch | None:
-        """It is tied to the current stream and its scratch memory, so it refuses another stream and a capture."""
+        """It is tied to the current stream and its scratch memory, so it refuses another stream and a capture.
+
+        It also refuses while the weights are fixed, when a faster loop may run.
+        """
         with fixed_weights(False):  # the launch outlasts that promise
             launch = self._launch_for(like)
         tensors, device = kernel_operands(weight, self._spec.act_order), self._device
@@ -95,7 +98,7 @@ class TritonKernel(LinearKernel):
 
         def matmul(x: Tensor, _kept_alive: Tensor = scratch) -> Tensor | None:
             address = x.data_ptr()
-            if address % 16 or not x.is_contiguous() or not is_current():
+            if address % 16 or not x.is_contiguous() or not is_current() or are_weights_fixed():
                 return None
             if stream_of(index) != stream or (stream and is_capturing()):
                 return None

@@ -32,6 +32,8 @@ class MergedLinear:
         """The layers' outputs side by side, or None where separate calls are faster."""
         plan = plan_for(self._table.parts, x.dtype, Weights.TABLE)
         rows = x.numel() // x.shape[-1]
+        if plan.postpones(rows):
+            return None
         # Many rows go in parts, which is faster than separate products and a copy that joins them.
         firsts = range(0, rows, MOST_PIPELINED_ROWS)
         launches = [plan.for_rows(min(rows - first, MOST_PIPELINED_ROWS)) for first in firsts]

@@ -16,6 +16,7 @@ from ..runtime import failures
 from ..runtime.compiled import CompiledKernel
 from ..runtime.fixed_weights import are_weights_fixed
 from ..runtime.launcher import device_for
+from ..runtime.postponed import is_postponed
 from . import checks  # noqa: F401  (it registers the kernels)
 from .heuristics import choose_launch, choose_preloading, choose_schedule
 from .product import AnyTile, Launch, Product, Weights
@@ -53,12 +54,15 @@ class Plan:
 
     def preloading(self, blocks: int) -> tuple[Tile, int] | None:
         """The tile and the splits of the preloaded loop for so many single rows, if it may run at present."""
-        tiles = self.product.preloaded_tiles() if are_weights_fixed() else ()
-        if not tiles:
+        chosen = self._preloading_choice(blocks)
+        if chosen is None or is_postponed(self.device, variant := self.variants[chosen[0]]):
             return None
-        tile, splits = choose_preloading(self.product, tiles, blocks)
-        self.variants = self.variants | self._variants([tile])  # another thread may be going through the old ones
-        return (tile, splits) if self.device.can_launch(self.variants[tile]) else None
+        return chosen if self.device.can_launch(variant) else None
+
+    def postpones(self, rows: int) -> bool:
+        """Whether the best variant for so many rows is yet to be compiled, and the caller should do without it."""
+        chosen = self._preloading_choice(1) if rows == 1 else None
+        return chosen is not None and is_postponed(self.device, self.variants[chosen[0]])
 
     def for_rows(self, rows: int) -> Launch | None:
         """None where dequantizing the weight and calling cuBLAS is faster, or no variant is left for so many rows."""
@@ -76,6 +80,15 @@ class Plan:
         scratch = self.device.scratch(x, launch.scratch_floats, keep_scratch)
         self.device.launch(self.variants[launch.tile], launch.grid, (x, out, scratch, *weights), launch.numbers)
         self.device.hands_over_early = int(isinstance(launch.tile, Tile) and launch.tile.loop == "preloaded")
+
+    def _preloading_choice(self, blocks: int) -> tuple[Tile, int] | None:
+        tiles = self.product.preloaded_tiles() if are_weights_fixed() else ()
+        if not tiles:
+            return None
+        tile, splits = choose_preloading(self.product, tiles, blocks)
+        if tile not in self.variants:
+            self.variants = self.variants | self._variants([tile])  # another thread may be going through the old ones
+        return tile, splits
 
     def _variants(self, tiles: Iterable[AnyTile]) -> dict[AnyTile, CompiledKernel]:
         return {tile: self.device.shared(self.product.variant(tile)) for tile in tiles}
