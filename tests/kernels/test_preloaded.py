@@ -47,7 +47,7 @@ def loops(device, monkeypatch, fresh_kernels):
 
 
 def test_a_trial_run_does_without_the_loop_and_then_loads_all_its_variants_at_once(loops, device, monkeypatch):
-    weights = [random_weight(kind, 128, 32, 32, device=device) for kind in ("gptq", "awq")]
+    weights = [random_weight("gptq", 128, 32, 32, device=device), random_weight("awq", 320, 48, 64, device=device)]
     inputs = [torch.randn(1, len(weight.dense)).to(weight.scales) for weight in weights]
     builds, build = [], Device.build
 
