@@ -153,8 +153,10 @@ def bitsandbytes(k: int, n: int) -> Built:
     import bitsandbytes as bnb
 
     layer = bnb.nn.Linear4bit(k, n, False, torch.float16, quant_type="nf4", device="meta")
-    values = torch.randn(n, k, device="cuda", dtype=torch.float16) * 0.02
-    layer.weight = bnb.nn.Params4bit(values, False, quant_type="nf4", module=layer).to("cuda")
+    with torch.cuda.stream(torch.cuda.default_stream()):  # bitsandbytes quantizes there, whichever is current
+        values = torch.randn(n, k, device="cuda", dtype=torch.float16) * 0.02
+        layer.weight = bnb.nn.Params4bit(values, False, quant_type="nf4", module=layer).to("cuda")
+    torch.cuda.synchronize()
     return layer, bnb.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state).T.double()
 
 

@@ -88,7 +88,8 @@ def print_table(title: str, results: list[Result]) -> None:
     for name, by_rows in table.items():
         own = [r for r in results if r.name == name]
         cells = [f"{value:.2f}" for value in by_rows.values()]
-        cells += [f"{max(r.error for r in own):.1e}", f"{max(r.scratch for r in own):.2f}"]
+        largest = torch.tensor([r.error for r in own]).max()  # Python's `max` would hide a NaN
+        cells += [f"{largest:.1e}", f"{max(r.scratch for r in own):.2f}"]
         cells.append(", ".join(f"{r.microseconds:.1f}" for r in own if r.rows == 1))
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 

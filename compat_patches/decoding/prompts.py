@@ -34,6 +34,11 @@ def padded_widths(batch: Batch, host_bound: int) -> list[int]:
     return [width for width in (own, 2 * own) if sequences * width <= host_bound] or [0]
 
 
+def is_costly_to_double(batch: Batch) -> bool:
+    """For a padded one. From there on, a replay's time grows with its width."""
+    return len(batch.tokens) * (batch.padded_width or 0) >= _MOST_TOKENS
+
+
 def host_bound_tokens(model: nn.Module, cache: KVCache) -> int:
     keys = next(iter(cache.layers.values())).keys
     gpu = gpu_info(keys.device)

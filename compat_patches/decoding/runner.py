@@ -32,7 +32,7 @@ from .idle_steps import IdleSteps
 from .keys import completed, key_of
 from .kv_cache import KVCache
 from .payoff import Outlook, Payoff
-from .prompts import LONGEST_PROMPT, host_bound_tokens, padded_widths
+from .prompts import LONGEST_PROMPT, host_bound_tokens, is_costly_to_double, padded_widths
 from .status import Options, Status
 from .step import Launch, Step
 from .turns import Turns
@@ -192,7 +192,10 @@ class Session:
         return step in self._checked and state.is_alive()
 
     def _padded(self, batch: Batch, cache: KVCache) -> tuple[Batch, Hashable]:
-        """For the narrowest graph that there is, or else for the widest that other steps are waiting for."""
+        """For the narrowest graph that there is, or else for the widest that other steps are waiting for.
+
+        Long prompts that keep coming get a graph of their own width, although a wider one serves them.
+        """
         runner = self._runner
         if batch.tokens.shape[1] == 1 or batch.padded_width is not None:
             return batch, key_of(batch, cache, runner.frontend)
@@ -201,6 +204,10 @@ class Session:
         batches = [batch._replace(padded_width=each) for each in padded_widths(batch, runner.host_bound_tokens)]
         choices = [(each, key_of(each, cache, runner.frontend)) for each in batches]
         ready = [each for each in choices if each[1] in runner.steps or (self._step and each[1] == self._key)]
+        own, own_key = choices[0]
+        is_wasteful = bool(ready) and ready[0][1] != own_key and is_costly_to_double(own)
+        if is_wasteful and not self._payoff.objection(own_key, self.outlook):
+            return own, own_key
         return (ready or [each for each in choices[::-1] if self._payoff.is_wanted(each[1])] or choices)[0]
 
     def _launch(self, batch: Batch, cache: KVCache) -> None:

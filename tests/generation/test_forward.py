@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from compat_patches.decoding import payoff, prompts
+from compat_patches.decoding import payoff, prompts, runner
 from compat_patches.decoding.step import Step
 from compat_patches.kernels.device import gpu_info
 from compat_patches.patches.probes.tiny import tiny_model
@@ -281,3 +281,16 @@ def test_a_few_calls_take_no_graph_and_varied_lengths_take_one(model, monkeypatc
     for call, width in enumerate((5, 12, 7, 6, 4, 15)):
         model(text(1, width), use_cache=False)
         assert len(captures) == (call >= 4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_costly", [False, True])
+def test_prompts_get_a_narrower_graph_only_where_the_padding_costs_time(tmp_path, is_costly, monkeypatch):
+    model, widths, launch = load(tmp_path, num_hidden_layers=1), [], Step.launch
+    model(text(1, 12), use_cache=False)
+    monkeypatch.setattr(payoff, "PROMPT_PATIENCE", 1)
+    monkeypatch.setattr(runner, "is_costly_to_double", lambda batch: is_costly)
+    monkeypatch.setattr(Step, "launch", lambda *args: widths.append(args[1].padded_width) or launch(*args))
+    for _ in range(3):
+        check_call(model, text(1, 5), use_cache=False)
+    assert widths == [16, *[8 if is_costly else 16] * 2]
