@@ -64,8 +64,9 @@ def new_cache(decoder: Any) -> Any:
 
 
 def is_empty(cache: Any) -> bool:
-    return not has_recurrent_past(cache) and not any(
-        getattr(getattr(layer, "keys", None), "ndim", 0) == 4 and layer.keys.numel() for layer in layers_of(cache)
+    return not any(
+        (getattr(getattr(layer, "keys", None), "ndim", 0) == 4 and layer.keys.numel()) or has_recurrent_past(layer)
+        for layer in layers_of(cache)
     )
 
 

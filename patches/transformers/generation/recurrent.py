@@ -59,9 +59,10 @@ def has_delta_layers(config: Any) -> bool:
     return is_listed and all(hasattr(config, f"linear_{name}") for name in _SIZES)
 
 
-def has_recurrent_past(cache: Any) -> bool:
-    flags = (vars(layer).get("has_previous_state") for layer in vars(cache).get("layers", ()))
-    return any(any(own.values()) if isinstance(own, dict) else own for own in flags)
+def has_recurrent_past(layer: Any) -> bool:
+    """For a layer of transformers' cache."""
+    flags = vars(layer).get("has_previous_state")
+    return any(flags.values()) if isinstance(flags, dict) else bool(flags)
 
 
 def states_of(cache: Any) -> list[Tensor]:
