@@ -26,6 +26,7 @@ _ACTIVE_SHARE, _MOST_ACTIVE = 1 / 4, 16  # of a block's experts, the first as in
 LONGEST_PROMPT = 16384  # beyond, attention outweighs all that is fused, and torch's own kernels for it are faster
 # A graph keeps the memory that its tokens need. A large model has a budget for more than these.
 _MOST_TOKENS, _WEIGHT_BYTES_FOR_A_TOKEN = 1024, 3 << 20
+_GPU_BOUND_TOKENS = 1024  # from here on, a replay's time grows with its width
 
 
 def padded_widths(batch: Batch, host_bound: int) -> list[int]:
@@ -35,8 +36,8 @@ def padded_widths(batch: Batch, host_bound: int) -> list[int]:
 
 
 def is_costly_to_double(batch: Batch) -> bool:
-    """For a padded one. From there on, a replay's time grows with its width."""
-    return len(batch.tokens) * (batch.padded_width or 0) >= _MOST_TOKENS
+    """Whether a graph of twice this padded batch's width would take much longer."""
+    return len(batch.tokens) * (batch.padded_width or 0) >= _GPU_BOUND_TOKENS
 
 
 def host_bound_tokens(model: nn.Module, cache: KVCache) -> int:

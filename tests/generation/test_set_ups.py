@@ -54,7 +54,8 @@ _WIDE_HEADS_AND_SHARED_KEYS = {
 )
 def test_other_routers_and_hybrid_caches(tmp_path, family, settings):
     model = load(tmp_path, family, **settings)
-    limit = 0.015 if family == "gemma4_text" else 0.01  # its scores are not scaled down, which amplifies rounding
+    is_before_ampere = gpu_info(torch.device(DEVICE)).capability < (8, 0)
+    limit = 0.015 if family == "gemma4_text" and is_before_ampere else 0.01  # there it is just over 1% off
     check_fast(model, limit=limit)
     check_fast(model, PROMPT[:, 3:8], steps=3, limit=limit)
 

@@ -26,7 +26,7 @@ from compat_patches.graphs.guard import Uncapturable
 from compat_patches.kernels.triton.attention.table import NO_WINDOW, LayerCache
 from compat_patches.passes.memory import free_bytes
 
-from .recurrent import states_of
+from .recurrent import classes_of, states_of
 
 _MIN_ROOM = 256  # tokens
 _KEYS_AND_VALUES = operator.attrgetter("keys", "values")
@@ -57,10 +57,10 @@ class AttachedCache(KVCache):
 
     def __init__(self, cache: Any, argument: str, config: Any) -> None:
         """`argument` is the name under which the model takes it."""
-        self._own_layers, config = layers_of(cache), config.get_text_config()
+        own_layers, config = layers_of(cache), config.get_text_config()
         self._cache, self.argument, self.steps_left = weakref.ref(cache), argument, 1
-        self.classes = list(dict.fromkeys(map(type, (cache, *vars(cache).get("layers", ())))))
-        self._attending = {n: each for n, each in enumerate(self._own_layers) if _length(getattr(each, "keys", None))}
+        self.classes = classes_of(cache)
+        self._attending = {n: each for n, each in enumerate(own_layers) if _length(getattr(each, "keys", None))}
         lengths = {getattr(layer, "cumulative_length", layer.keys.shape[2]) for layer in self._attending.values()}
         if len(lengths) != 1:
             raise Uncapturable("the layers of its KV cache differ in length" if lengths else "it has no KV cache")

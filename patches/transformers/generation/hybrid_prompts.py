@@ -23,6 +23,7 @@ from compat_patches.layers.tracing import is_compiling
 
 from ..._shared.scoped import setting, substituted
 from .frontend import PACKAGES
+from .recurrent import DELTA_LAYER
 
 _RULE, _CONVOLUTION = "torch_chunk_gated_delta_rule", "causal_conv1d_fn"
 _is_generating = ContextVar("is_generating", default=False)
@@ -31,7 +32,7 @@ _is_generating = ContextVar("is_generating", default=False)
 @contextmanager
 def with_prompt_kernels(model: Any) -> Iterator[None]:
     """Replaces two functions of the family's source, for the calling thread, where they compute what ours do."""
-    is_hybrid = "linear_attention" in (getattr(model.config.get_text_config(), "layer_types", None) or ())
+    is_hybrid = DELTA_LAYER in (getattr(model.config.get_text_config(), "layer_types", None) or ())
     sources = {type(module).__module__ for _, module in modules_outside_experts(model)} if is_hybrid else ()
     with ExitStack() as contexts, setting(_is_generating, True):
         for source in filter(lambda each: hasattr(each, _RULE), map(sys.modules.get, sources)):

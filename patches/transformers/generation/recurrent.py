@@ -28,7 +28,7 @@ class HybridPromptCache(KVCache):
     def __init__(self, layers: Mapping[int, LayerCache], sequences: int, config: Any) -> None:
         super().__init__(layers, sequences)
         self.own: Any = cache_utils.DynamicCache(config=config)  # it holds only the states
-        self.classes = list(dict.fromkeys(map(type, (self.own, *self.own.layers))))
+        self.classes = classes_of(self.own)
         keys, key_width, values, value_width, taps = (getattr(config, f"linear_{name}") for name in _SIZES)
         like = next(iter(layers.values())).keys
         window = like.new_empty(sequences, 2 * keys * key_width + values * value_width, taps)
@@ -63,6 +63,11 @@ def has_recurrent_past(layer: Any) -> bool:
     """For a layer of transformers' cache."""
     flags = vars(layer).get("has_previous_state")
     return any(flags.values()) if isinstance(flags, dict) else bool(flags)
+
+
+def classes_of(cache: Any) -> list[type]:
+    """Of transformers' cache and of its layers, each once."""
+    return list(dict.fromkeys(map(type, (cache, *vars(cache).get("layers", ())))))
 
 
 def states_of(cache: Any) -> list[Tensor]:
