@@ -90,21 +90,27 @@ def check_logits(
     """`dtype` is that of the activations. The function gives `want` again, under `OtherRounding`."""
     if got.shape != want.shape:
         raise LogitsMismatch(f"its captured step gave logits of {tuple(got.shape)}, and not {tuple(want.shape)}")
-    error, limit = _worst_error(got, want, counts), _TOLERANCE[dtype]
-    if limit < error <= _MOST_TOLERANCE:
-        limit = max(limit, _TIMES_THEIR_OWN * _worst_error(rounded_otherwise(), want, counts))
-    if not error <= limit:
-        raise LogitsMismatch(
-            f"the logits of its captured step were {error:.1%} off the eager model's, where {dtype} allows {limit:.1%}"
-        )
+    errors = _ranked_errors(got, want, counts)
+    limits = [_TOLERANCE[dtype]] * len(errors)
+    if limits[0] < errors[0] <= _MOST_TOLERANCE:
+        # Rank for rank. Which tokens a rounding upsets is chance, but one that it upsets must not excuse all others.
+        noise = _ranked_errors(rounded_otherwise(), want, counts)
+        limits = [max(limit, _TIMES_THEIR_OWN * own) for limit, own in zip(limits, noise)]
+    for error, limit in zip(errors, limits):
+        if not error <= limit:
+            raise LogitsMismatch(
+                f"the logits of its captured step were {error:.1%} off the eager model's, "
+                f"where {dtype} allows {limit:.1%}"
+            )
 
 
-def _worst_error(got: Tensor, want: Tensor, counts: Sequence[int]) -> float:
-    """Of the worst token, by the norm of its error or by its worst logit."""
+def _ranked_errors(got: Tensor, want: Tensor, counts: Sequence[int]) -> list[float]:
+    """Each token's, by the norm of its error or by its worst logit. The largest, or NaN, is first."""
     errors = []
     for own, expected, count in zip(got, want.to(got.device), counts):  # one at a time, since logits are large
         own, expected = own[:count].float(), expected[:count].float()
         difference = torch.where(own == expected, 0, own - expected)  # a model may rule tokens out with -inf
         expected = expected.nan_to_num(neginf=0)
-        errors += [difference.norm(order, -1) / expected.norm(order, -1).clamp(min=1e-30) for order in (2, torch.inf)]
-    return float(torch.cat(errors).max())
+        both = (difference.norm(order, -1) / expected.norm(order, -1).clamp(min=1e-30) for order in (2, torch.inf))
+        errors.append(torch.maximum(*both))
+    return torch.cat(errors).cpu().sort(descending=True).values.tolist()

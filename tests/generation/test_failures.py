@@ -102,6 +102,14 @@ def test_a_model_that_amplifies_rounding_gets_a_wider_limit(error, own, agrees):
         agreement.check_logits(want * (1 + error), want, [2], torch.bfloat16, lambda: want * (1 + own))
 
 
+@pytest.mark.parametrize(("errors", "agrees"), [([0, 0.3, 0, 0], True), ([0.3, 0.3, 0, 0], False), ([0.2] * 4, False)])
+def test_one_sensitive_token_excuses_only_one(errors, agrees):
+    want = torch.randn(2, 2, 100)
+    got, rounded = (want * (1 + torch.tensor(each).reshape(2, 2, 1)) for each in (errors, [0, 0, 0, 0.5]))
+    with nullcontext() if agrees else pytest.raises(agreement.LogitsMismatch):
+        agreement.check_logits(got, want, [2, 2], torch.bfloat16, lambda: rounded)
+
+
 def test_another_rounding_moves_the_logits_by_little(model):
     with torch.no_grad(), eagerly():
         want = model(PROMPT).logits.float()
