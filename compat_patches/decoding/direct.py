@@ -13,7 +13,6 @@ from ..kernels.device import GpuInfo, gpu_info
 from .batch import Batch
 from .frontend import Frontend
 from .kv_cache import KVCache
-from .recurrence import Recurrence
 from .status import Options
 from .step import Launch, Step, for_a_graph
 from .tracing import Tracer
@@ -72,4 +71,5 @@ class DirectStep(Step):
     def unload(self) -> None:
         super().unload()
         if self._tracer is not None and self._first is None:  # the next launch makes its own
-            self._recurrence, self.nbytes = Recurrence([], (0, 0)), 0
+            self._recurrence.release()
+            self.nbytes = 0

@@ -52,6 +52,9 @@ class Recurrence:
         if self.states:
             _copy(cache.states(), self._real_rows(cache))
 
+    def release(self) -> None:
+        self.states, self.padding = [], None
+
     def _real_rows(self, cache: KVCache) -> list[Tensor]:
         rows = len(cache.lengths)
         return [state[:rows] if state.dim() and len(state) > rows else state for state in self.states]

@@ -52,7 +52,20 @@ class _ListedLayer:
         self._lists[name][self._index] = tensor
 
 
-class AttachedCache(KVCache):
+class BackedCache(KVCache):
+    """One of transformers' caches goes with it, and holds the recurrent states if the model has any."""
+
+    classes: list[type]  # of that cache and of its layers
+
+    @property
+    def cache(self) -> Any:
+        raise NotImplementedError
+
+    def states(self) -> list[Tensor]:
+        return states_of(self.cache)
+
+
+class AttachedCache(BackedCache):
     """Its sequences have one length, which is all that transformers' cache can show. It does not keep that alive."""
 
     def __init__(self, cache: Any, argument: str, config: Any) -> None:
@@ -111,9 +124,6 @@ class AttachedCache(KVCache):
 
     def spec(self) -> Hashable:
         return self._spec
-
-    def states(self) -> list[Tensor]:
-        return states_of(self.cache)
 
     def reserve(self, counts: Sequence[int]) -> None:
         length = self.lengths[0]

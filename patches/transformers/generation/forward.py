@@ -13,7 +13,6 @@ from typing import Any
 from torch import Tensor
 
 from compat_patches.decoding import payoff
-from compat_patches.decoding.kv_cache import KVCache
 from compat_patches.decoding.payoff import Outlook
 from compat_patches.decoding.runner import Runner, Session
 from compat_patches.engine.messages import summary_of
@@ -24,7 +23,7 @@ from . import attachment, context, prompt_cache
 from .arguments import Arguments
 from .cache_adapter import AttachedCache
 from .frontend import TransformersFrontend
-from .recurrent import HybridPromptCache
+from .prompt_cache import PromptCache
 
 _LEAST_ROOM = 16  # tokens
 
@@ -81,7 +80,7 @@ def replayed(decoder: Any, installation: object, args: tuple[Any, ...], kwargs: 
 def _replayed(runner: Runner, session: Session, call: Arguments, loop: Loop | None) -> Any:
     assert isinstance(runner.frontend, TransformersFrontend)
     call.check()
-    own: KVCache
+    own: PromptCache | AttachedCache
     if call.cache is None or prompt_cache.is_empty(call.cache):
         cache, own = _for_a_prompt(call)
     else:
@@ -92,18 +91,18 @@ def _replayed(runner: Runner, session: Session, call: Arguments, loop: Loop | No
     if isinstance(own, AttachedCache):
         _park(own, loop)
     elif cache is not None:
-        prompt_cache.hand_over(own, cache)
+        own.hand_over(cache)
     output = runner.frontend.output(hidden, cache)
     return output if call.returns_dict else output.to_tuple()
 
 
-def _for_a_prompt(call: Arguments) -> tuple[Any, KVCache]:
+def _for_a_prompt(call: Arguments) -> tuple[Any, PromptCache]:
     """The cache that the caller is to get, and ours."""
     try:
         cache = prompt_cache.new_cache(call.decoder) if call.cache is None and call.uses_cache else call.cache
         own = prompt_cache.cache_for_a_prompt(call.decoder, call.tokens.shape, is_kept=call.uses_cache)
-        if cache is not None and isinstance(own, HybridPromptCache) and not own.is_like(cache):
-            raise Uncapturable("its cache does not have the layers that its config lists")
+        if cache is not None:
+            own.require_fit(cache)
         return cache, own
     except Uncapturable:
         raise

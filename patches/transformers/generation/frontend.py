@@ -28,9 +28,9 @@ from ..._shared.scoped import setting
 from ..rotary_device import is_rotary_class
 from ..rotary_inputs import move_tables
 from . import context
-from .cache_adapter import AttachedCache
+from .cache_adapter import AttachedCache, BackedCache
 from .inputs import CACHE_NAMES
-from .recurrent import HybridPromptCache, arguments_with, states_in, states_of, with_states
+from .recurrent import arguments_with, states_in, states_of, with_states
 
 PACKAGES = Packages(
     followed=("transformers", "transformers_modules", "peft"),  # the second holds the code that comes with a checkpoint
@@ -77,7 +77,7 @@ class TransformersFrontend:
         return list({id(config): config for config in configs if isinstance(config, PretrainedConfig)}.values())
 
     def cache_classes(self, cache: KVCache) -> list[type]:
-        return cache.classes if isinstance(cache, (AttachedCache, HybridPromptCache)) else [DynamicCache]
+        return cache.classes if isinstance(cache, BackedCache) else [DynamicCache]
 
     def is_rotary(self, module: nn.Module) -> bool:
         return is_rotary_class(type(module))
@@ -89,6 +89,8 @@ class TransformersFrontend:
             move_tables(module, buffer.device)
         config, source = vars(module).get("config"), sys.modules[type(module).__module__]
         if isinstance(config, PretrainedConfig) and hasattr(source, "ALL_ATTENTION_FUNCTIONS"):
+            if source.ALL_ATTENTION_FUNCTIONS is not modeling_utils.ALL_ATTENTION_FUNCTIONS:
+                raise Uncapturable("its attention functions are its own")
             vars(shadow)["config"] = _with_our_attention(config)
 
     @contextmanager
@@ -129,11 +131,8 @@ class TransformersFrontend:
     def forward(self, model: Any, batch: Batch, cache: KVCache, past: Past) -> Tensor:
         width, arguments = batch.tokens.shape[1], {"use_cache": True, "return_dict": True, **batch.extras}
         parameters = parameters_of(type(model).forward)
-        if isinstance(cache, AttachedCache):
-            name, stand_in = cache.argument, with_states(cache.cache, past.states)
-        else:
-            name = next(name for name in CACHE_NAMES if name in parameters)
-            stand_in = with_states(cache.own, past.states) if isinstance(cache, HybridPromptCache) else DynamicCache()
+        name = cache.argument if isinstance(cache, AttachedCache) else next(n for n in CACHE_NAMES if n in parameters)
+        stand_in = with_states(cache.cache, past.states) if isinstance(cache, BackedCache) else DynamicCache()
         if "cache_position" in parameters and "cache_position" not in arguments:
             arguments["cache_position"] = torch.arange(width, device=batch.tokens.device) + past.length
         # A model that is given `cache_position` counts by that, and needs the cache's length as a number on the host.

@@ -2,23 +2,55 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import DynamicCache
 
-from compat_patches.decoding.kv_cache import KVCache
 from compat_patches.graphs.guard import Uncapturable
 from compat_patches.kernels.triton.attention.table import LayerCache
 
-from .cache_adapter import layers_of, window_of
+from .cache_adapter import BackedCache, layers_of, window_of
 from .frontend import parameters_of
-from .recurrent import DELTA_LAYER, HybridPromptCache, has_delta_layers, has_recurrent_past
+from .recurrent import DELTA_LAYER, cache_of_zero_states, classes_of, has_delta_layers, has_recurrent_past, states_of
 
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 
 
-def cache_for_a_prompt(decoder: Any, shape: torch.Size, is_kept: bool) -> KVCache:
+class PromptCache(BackedCache):
+    def __init__(self, layers: Mapping[int, LayerCache], sequences: int, of_states: Any) -> None:
+        super().__init__(layers, sequences)
+        self._of_states, self._states, self.classes = of_states, states_of(of_states), classes_of(of_states)
+
+    @property
+    def cache(self) -> Any:
+        return self._of_states
+
+    def states(self) -> list[Tensor]:
+        return self._states
+
+    def require_fit(self, cache: Any) -> None:
+        """For the cache that is to take the recurrent states."""
+        if self._states and list(map(type, vars(cache).get("layers", ()))) != list(map(type, self.cache.layers)):
+            raise Uncapturable("its cache does not have the layers that its config lists")
+
+    def hand_over(self, cache: Any) -> None:
+        """A plain layer takes the tensors themselves. Others copy them, one at a time, so none exists twice."""
+        for number, layer in enumerate(self.cache.layers if self._states else ()):
+            if number not in self.layers:
+                vars(cache.layers[number]).update(vars(layer))
+        for number in list(self.layers):
+            (keys, values, *_), own = self.layers.pop(number), vars(cache).get("layers", [])[number : number + 1]
+            if own and type(own[0]).__name__ == "DynamicLayer":
+                cache.update(keys[:, :, :0], values[:, :, :0], number)
+                own[0].keys, own[0].values = keys, values
+            else:
+                cache.update(keys, values, number)
+
+
+def cache_for_a_prompt(decoder: Any, shape: torch.Size, is_kept: bool) -> PromptCache:
     """Its sizes are the config's. A capture refuses a layer whose keys are otherwise.
 
     Unless it `is_kept`, the layers take turns in one buffer.
@@ -53,7 +85,8 @@ def cache_for_a_prompt(decoder: Any, shape: torch.Size, is_kept: bool) -> KVCach
         layers[number] = LayerCache(keys, values, window_of(config, number))
     if not layers:
         raise Uncapturable("it has no KV cache")
-    return HybridPromptCache(layers, sequences, config) if is_hybrid else KVCache(layers, sequences)
+    of_states = cache_of_zero_states(config, next(iter(layers.values())).keys) if is_hybrid else DynamicCache()
+    return PromptCache(layers, sequences, of_states)
 
 
 def new_cache(decoder: Any) -> Any:
@@ -68,16 +101,3 @@ def is_empty(cache: Any) -> bool:
         (getattr(getattr(layer, "keys", None), "ndim", 0) == 4 and layer.keys.numel()) or has_recurrent_past(layer)
         for layer in layers_of(cache)
     )
-
-
-def hand_over(filled: KVCache, cache: Any) -> None:
-    """A plain layer takes the tensors themselves. Others copy them, one at a time so that they never exist twice."""
-    if isinstance(filled, HybridPromptCache):
-        filled.hand_states_to(cache)
-    for number in list(filled.layers):
-        (keys, values, *_), own = filled.layers.pop(number), vars(cache).get("layers", [])[number : number + 1]
-        if own and type(own[0]).__name__ == "DynamicLayer":
-            cache.update(keys[:, :, :0], values[:, :, :0], number)
-            own[0].keys, own[0].values = keys, values
-        else:
-            cache.update(keys, values, number)

@@ -11,9 +11,7 @@ import torch
 from torch import Tensor
 from transformers import cache_utils
 
-from compat_patches.decoding.kv_cache import KVCache
 from compat_patches.graphs.guard import Uncapturable
-from compat_patches.kernels.triton.attention.table import LayerCache
 from compat_patches.kernels.triton.delta_rule.step import States
 
 DELTA_LAYER = "linear_attention"  # among a config's `layer_types`
@@ -22,36 +20,19 @@ _OF_ATTENTION = ("keys", "values", "_sliding_window_tensor")
 _SIZES = ("num_key_heads", "key_head_dim", "num_value_heads", "value_head_dim", "conv_kernel_dim")  # after "linear_"
 
 
-class HybridPromptCache(KVCache):
-    """For a prompt that has no past. States of zeros are as good as none, and they can be updated in place."""
-
-    def __init__(self, layers: Mapping[int, LayerCache], sequences: int, config: Any) -> None:
-        super().__init__(layers, sequences)
-        self.own: Any = cache_utils.DynamicCache(config=config)  # it holds only the states
-        self.classes = classes_of(self.own)
-        keys, key_width, values, value_width, taps = (getattr(config, f"linear_{name}") for name in _SIZES)
-        like = next(iter(layers.values())).keys
-        window = like.new_empty(sequences, 2 * keys * key_width + values * value_width, taps)
-        memory = like.new_empty(sequences, values, key_width, value_width, dtype=torch.float32)
-        for layer in self._recurrent_layers().values():
+def cache_of_zero_states(config: Any, like: Tensor) -> Any:
+    """For a prompt with no past. Zeros are as good as none, and can be updated in place. `like` is a layer's keys."""
+    cache: Any = cache_utils.DynamicCache(config=config)
+    keys, key_width, values, value_width, taps = (getattr(config, f"linear_{name}") for name in _SIZES)
+    window = like.new_empty(len(like), 2 * keys * key_width + values * value_width, taps)
+    memory = like.new_empty(len(like), values, key_width, value_width, dtype=torch.float32)
+    for layer, kind in zip(cache.layers, config.layer_types):
+        if kind == DELTA_LAYER:
             if vars(layer).get("has_previous_state") != {0: False}:
                 raise Uncapturable("its cache keeps recurrent states in an unknown way")
             layer.lazy_initialization(conv_states=window, recurrent_states=memory)
             layer.has_previous_state[0] = True
-        self._states = states_of(self.own)
-
-    def states(self) -> list[Tensor]:
-        return self._states
-
-    def is_like(self, cache: Any) -> bool:
-        return list(map(type, vars(cache).get("layers", ()))) == list(map(type, self.own.layers))
-
-    def hand_states_to(self, cache: Any) -> None:
-        for number, layer in self._recurrent_layers().items():
-            vars(cache.layers[number]).update(vars(layer))
-
-    def _recurrent_layers(self) -> dict[int, Any]:
-        return {number: layer for number, layer in enumerate(self.own.layers) if number not in self.layers}
+    return cache
 
 
 def has_delta_layers(config: Any) -> bool:
