@@ -14,6 +14,7 @@ from compat_patches.patches.probes.gptq_config import TEXTS
 from compat_patches.patches.probes.tiny import assert_logits, logits, tiny_model, tiny_tokenizer, write_checkpoint
 from compat_patches.patches.transformers.quantizing import sequential
 from tests.commands.conftest import command  # noqa: F401
+from tests.generation.any_family import CAUSAL, VISION, tiny_settings
 from tests.patches.libraries import upstream
 from tests.processes import ROOT, in_fresh_process
 
@@ -146,6 +147,28 @@ ADAPTERS = {
     "tied head": {"target_modules": ["v_proj", "lm_head"]},
     "saved embedding": {"target_modules": ["v_proj"], "modules_to_save": ["embed_tokens", "post_attention_layernorm"]},
 }
+
+
+def save_family(family, folder):
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {family}")
+    config = transformers.AutoConfig.for_model(family, **tiny_settings(transformers.AutoConfig.for_model(family)))
+    getattr(transformers, VISION.get(family) or CAUSAL[family])._from_config(config).save_pretrained(folder)
+
+
+def test_layers_that_a_dense_checkpoint_joins_stay_apart_from_a_packed_source_too(quantize, tmp_path):
+    save_family("lara_mini", tmp_path / "dense")
+    quantize(tmp_path / "dense", "--bits", 8, output="first")
+    quantize(tmp_path / "first", "--bits", 8)
+    first, second = (load_file(tmp_path / name / "model.safetensors") for name in ("first", "packed"))
+    assert first.keys() == second.keys()
+    assert error(logits(load(tmp_path / "packed")), logits(load(tmp_path / "first"))) < 0.03
+
+
+def test_check_reads_a_family_that_borrows_anothers_class(quantize, command, tmp_path):  # noqa: F811
+    save_family("glmga", tmp_path / "dense")
+    quantize(tmp_path / "dense")
+    assert json.loads(command("check", str(tmp_path / "packed"), "--json").stdout)["will_load"]
 
 
 def tuned(base, folder, size=0.05, **settings):
@@ -292,6 +315,27 @@ def test_the_forms_of_data(name, content, quantize, saved, tmp_path):
 def test_bad_data_is_refused_before_the_model_is_opened(name, content, cause, quantize, tmp_path):
     (tmp_path / name).write_bytes(content)
     assert cause in quantize(tmp_path, "--data", tmp_path / name, exit_code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("roberta", {"max_position_embeddings": 66, "is_decoder": True, "intermediate_size": 64}),
+        ("mpt", {"max_seq_len": 64}),
+    ],
+)
+def test_no_window_is_longer_than_the_models_context(family, settings, quantize, data, tmp_path):
+    tokenizer, sizes = tiny_tokenizer(), {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(family, vocab_size=len(tokenizer), **sizes, **settings)
+    for part in (AUTO.from_config(config), tokenizer):
+        part.save_pretrained(tmp_path / "dense")
+    data.write_text("".join(TEXTS) * 10)
+    assert "layers of 4 bits" in quantize(tmp_path / "dense", "--data", data).stdout
+
+
+def test_a_model_that_rescales_its_weights_is_refused(quantize, tmp_path):
+    transformers.RwkvConfig(vocab_size=64, hidden_size=64, num_hidden_layers=2).save_pretrained(tmp_path / "dense")
+    assert "rescale_every" in quantize(tmp_path / "dense", exit_code=1).stderr
 
 
 def test_other_mistakes_are_refused_before_the_weights_are_read(quantize, saved, tmp_path):

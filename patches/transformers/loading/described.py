@@ -48,8 +48,9 @@ def empty_model(source: Source) -> Any:
     own_classes = [name for name in getattr(config, "auto_map", {}) if name.startswith("AutoModel")]
     saved_by: Any = getattr(transformers, next(iter(config.architectures or ()), ""), None)
     dtype = getattr(config, "dtype", None) or getattr(config, "torch_dtype", None) or torch.float16
+    has_no_other = not own_classes and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     with torch.device("meta"):
-        if saved_by is not None and isinstance(config, saved_by.config_class):
+        if saved_by is not None and (isinstance(config, saved_by.config_class) or has_no_other):
             model = saved_by._from_config(config, torch_dtype=dtype)
         else:
             auto = getattr(transformers, max(own_classes, key=len, default="AutoModelForCausalLM"))

@@ -23,6 +23,7 @@ from ..._shared.export import was_dequantized
 from ..._shared.hub import source_for
 from ..._shared.quantizing.saved_config import add_older_names, editing_config
 from ..._shared.scoped import bound, setting, substituted
+from ..moe.unfuse import upstream_conversions
 from .found import Found, find_packed
 from .writing import writing_as_stored
 
@@ -137,10 +138,14 @@ def _methods_for_saving(model: Any) -> dict[str, Function]:
 
 def _conversions_for_saving(model: Any) -> dict[str, list[Any]]:
     """transformers 5 rejoins what it split on loading, such as q, k and v. That would garble packed tensors."""
-    if not (steps := getattr(model, "_weight_conversions", None)):
-        return {}
     layers = ((path, module) for path, module in model.named_modules() if isinstance(module, PackedModule))
     keys = [f"{path}.{next(iter(module.storage.parts()))}" for path, module in layers]
+    steps = getattr(model, "_weight_conversions", None)
+    if keys and steps is None:  # with no record of a load, it reverses these
+        usual = upstream_conversions(model, add_legacy=False)
+        steps = [step for step in usual if type(step).__name__ != "PrefixChange"]
+    if not steps:
+        return {}
 
     def touches_packed(step: Any) -> bool:
         reverse = step.reverse_transform()

@@ -52,12 +52,12 @@ def fused_paths(model: nn.Module) -> list[str]:
     return [path for path, module in model.named_modules() if _is_fused(module)]
 
 
-def upstream_conversions(model: nn.Module, key_mapping: dict[str, str] | None = None) -> list[Any]:
+def upstream_conversions(model: nn.Module, key_mapping: dict[str, str] | None = None, **options: bool) -> list[Any]:
     """How transformers 5 renames and merges a checkpoint's tensors for this model. transformers 4 has no such list."""
     if importlib.util.find_spec("transformers.conversion_mapping") is None:
         return []
     mapping = importlib.import_module("transformers.conversion_mapping")
-    return list(mapping.get_model_conversion_mapping(model, key_mapping))
+    return list(mapping.get_model_conversion_mapping(model, key_mapping, **options))
 
 
 def adapt_conversions(model: nn.Module, conversions: list[Any]) -> list[Any]:

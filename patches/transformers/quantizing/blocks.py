@@ -46,6 +46,8 @@ def find_blocks(model: Any, path: str | None = None) -> Blocks:
     """Unless the user names it, the list of blocks is the one nearest to the text's embedding, and then the largest."""
     if model.main_input_name != "input_ids" or (model.config.is_encoder_decoder and path is None):
         raise ValueError(f"Cannot quantize {type(model).__name__}: it is not a decoder of text.")
+    if getattr(model.config, "rescale_every", 0) > 0:
+        raise ValueError(f"Cannot quantize {type(model).__name__}: with `rescale_every`, it changes its own weights.")
     modules = dict(model.named_modules())
     lists = {name: part for name, part in modules.items() if isinstance(part, nn.ModuleList) and linear_layers(part)}
     if path is None and lists:

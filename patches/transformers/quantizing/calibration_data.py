@@ -17,6 +17,8 @@ Batch = dict[str, Tensor]
 _LONGEST_SAMPLE = 4028  # optimum's limit on a sample of a named data set
 _WINDOW, _WINDOWS = 2048, 128  # as in the GPTQ paper
 _CHARACTERS_PER_PIECE = 8192
+_NAMES_OF_THE_CONTEXT = ("max_position_embeddings", "max_target_positions", "max_seq_len")
+_RESERVED_POSITIONS = 2  # RoBERTa and its kin count their positions from there
 
 Sample = Any  # a text, or a list of chat messages
 
@@ -56,7 +58,9 @@ def batch_of(tokens: Tensor) -> Batch:
 
 
 def _context_length(config: Any) -> int:
-    return getattr(getattr(config, "text_config", config), "max_position_embeddings", None) or _WINDOW
+    text = getattr(config, "text_config", config)
+    limits = (getattr(text, name, None) or 0 for name in _NAMES_OF_THE_CONTEXT)
+    return next((limit - _RESERVED_POSITIONS for limit in limits if limit > 0), _WINDOW)
 
 
 def _rows(number: int, sample: Any, tokenizer: Any) -> list[Tensor]:
