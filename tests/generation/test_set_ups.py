@@ -192,7 +192,14 @@ def test_a_static_cache_is_compiled(model, request):
 def test_real_weights_over_200_steps(route):
     if not (folder := os.environ.get("TEST_PACKED_MODEL")):
         pytest.skip("TEST_PACKED_MODEL does not name a 4-bit checkpoint of a trained model")
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, torch_dtype=torch.float16, device_map=DEVICE)
-    out = check_fast(model, PROMPT + 1000, steps=200, do_sample=True)
-    got, eager = (torch.stack(each.logits) for each in (out, eager_run(model, out, PROMPT + 1000)))
-    assert ((got - eager).norm(dim=-1) / eager.norm(dim=-1)).max() < 0.02
+    model, precise = (
+        transformers.AutoModelForCausalLM.from_pretrained(folder, torch_dtype=dtype, device_map=DEVICE)
+        for dtype in (torch.float16, torch.float32)
+    )
+    torch.manual_seed(0)
+    # A trained model's own float16 is over 1% off at some tokens, so float32 says which of the two is nearer.
+    out = check_fast(model, PROMPT + 1000, steps=200, limit=0.02, do_sample=True)
+    runs = out, eager_run(model, out, PROMPT + 1000), eager_run(precise, out, PROMPT + 1000)
+    got, eager, exact = (torch.stack(each.logits).float() for each in runs)
+    assert ((got - exact).norm(dim=-1) / exact.norm(dim=-1)).max() < 0.02
+    assert (got - exact).norm() < 1.25 * (eager - exact).norm()
