@@ -201,5 +201,6 @@ def test_real_weights_over_200_steps(route):
     out = check_fast(model, PROMPT + 1000, steps=200, limit=0.02, do_sample=True)
     runs = out, eager_run(model, out, PROMPT + 1000), eager_run(precise, out, PROMPT + 1000)
     got, eager, exact = (torch.stack(each.logits).float() for each in runs)
-    assert ((got - exact).norm(dim=-1) / exact.norm(dim=-1)).max() < 0.02
+    for expected in (eager, exact):
+        assert ((got - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < 0.02
     assert (got - exact).norm() < 1.25 * (eager - exact).norm()
