@@ -96,8 +96,7 @@ def tiny_settings(usual):
     return {**settings, "initializer_range": 0.05, **own}
 
 
-def packed_model(family, dtype=torch.float16, dense="", **changes):
-    """Every linear layer of a block is packed, if its sizes allow and `dense` does not match its path."""
+def dense_model(family, dtype=torch.float16, **changes):
     parts = {name: part for name, part in _OWN_SETTINGS.get(family, {}).items() if name.endswith("_config")}
     config = transformers.AutoConfig.for_model(
         family, **tiny_settings(transformers.AutoConfig.for_model(family, **parts)) | changes
@@ -108,7 +107,12 @@ def packed_model(family, dtype=torch.float16, dense="", **changes):
         if kind(config).num_parameters() > _MOST_PARAMETERS:
             raise ValueError("it has sizes under names of its own")
     torch.manual_seed(0)
-    model = kind._from_config(config, torch_dtype=dtype).eval()
+    return kind._from_config(config, torch_dtype=dtype).eval()
+
+
+def packed_model(family, dtype=torch.float16, dense="", **changes):
+    """Every linear layer of a block is packed, if its sizes allow and `dense` does not match its path."""
+    model = dense_model(family, dtype, **changes)
     for name, tensor in model.state_dict().items():
         if (tensor.dim() == 1 and tensor.is_floating_point()) or name.endswith(
             "bias"

@@ -14,7 +14,7 @@ from compat_patches.patches.probes.gptq_config import TEXTS
 from compat_patches.patches.probes.tiny import assert_logits, logits, tiny_model, tiny_tokenizer, write_checkpoint
 from compat_patches.patches.transformers.quantizing import sequential
 from tests.commands.conftest import command  # noqa: F401
-from tests.generation.any_family import CAUSAL, VISION, tiny_settings
+from tests.generation.any_family import dense_model
 from tests.patches.libraries import upstream
 from tests.processes import ROOT, in_fresh_process
 
@@ -152,8 +152,7 @@ ADAPTERS = {
 def save_family(family, folder):
     if family not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {family}")
-    config = transformers.AutoConfig.for_model(family, **tiny_settings(transformers.AutoConfig.for_model(family)))
-    getattr(transformers, VISION.get(family) or CAUSAL[family])._from_config(config).save_pretrained(folder)
+    dense_model(family, torch.float32).save_pretrained(folder)
 
 
 def test_layers_that_a_dense_checkpoint_joins_stay_apart_from_a_packed_source_too(quantize, tmp_path):
